@@ -1,0 +1,52 @@
+"""The errors that reach a user as a short message instead of a traceback."""
+
+import errno
+
+
+class NeuronPoError(Exception):
+    """A problem whose message says what to do about it."""
+
+    exit_status = 1
+
+
+class Refused(NeuronPoError, ValueError):
+    """The job or its data cannot be run as given."""
+
+    exit_status = 2
+
+
+class RunFailed(NeuronPoError, RuntimeError):
+    """The run started and could not finish."""
+
+
+class Interrupted(RunFailed):
+    """A signal stopped the run; the same command goes on from where it was."""
+
+
+def explain(error: BaseException) -> NeuronPoError | None:
+    """Turn a fault of the machine into advice. None means that the error is a bug, and deserves its traceback."""
+    if isinstance(error, NeuronPoError):
+        return error
+    again = "then run the same command again: it goes on from the last checkpoint."
+    # safetensors, gloo and the allocators have no error classes of their own, so their words must do.
+    text = str(error).lower()
+    code = getattr(error, "errno", None)
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "no space left" in text or "file too large" in text:
+        return RunFailed(f"The disk is full ({error}). Free some space, {again}")
+    if code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return RunFailed(f"A file cannot be used ({error}). Fix its permissions, {again}")
+    if isinstance(error, MemoryError) or any(
+        words in text for words in ("out of memory", "can't allocate memory", "resource_exhausted", "bad_alloc")
+    ):
+        return RunFailed(
+            "Out of memory. Set train.gradient_checkpointing=true, a smaller shape or a larger "
+            f"tensor_parallel_size, {again}"
+        )
+    if any(words in text for words in ("connection closed by peer", "connection reset by peer")):
+        return RunFailed(f"Another rank died, which most often means that the host ran out of memory. Check, {again}")
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without its pages of advice."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
