@@ -1,0 +1,1 @@
+"""Read, recognise the layout, tokenize, cut, schedule and pack. Knows no device."""

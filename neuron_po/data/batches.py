@@ -1,0 +1,73 @@
+"""A device batch: rows of forests, as small integer vectors of a fixed shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from neuron_po.data.examples import Example
+from neuron_po.data.packing import TOKENS_PER_SLOT, Rows
+from neuron_po.job import Job
+
+
+@dataclass
+class Batch:
+    tokens: np.ndarray
+    """[4, rows, tokens]: id, position, tree (the example, or -1 for padding), branch (0 prompt, else the answer)."""
+    entries: np.ndarray
+    """[3, rows * tokens]: source position, target token, answer slot. The first `used` count."""
+    weights: np.ndarray
+    """[2, rows * tokens]: an entry's weight in its answer's score, and 1 where it is used."""
+    used: int
+    members: list[int]
+    """The examples in it. Member n owns the answer slots from `n * answers`."""
+
+
+def examples_per_batch(job: Job) -> int:
+    return job.shape[0] * (job.shape[1] // TOKENS_PER_SLOT // job.answers)
+
+
+def build_batch(job: Job, examples: Sequence[Example], rows: Rows) -> Batch:
+    height, width = job.shape
+    tokens = np.zeros((4, height * width), np.int64)
+    tokens[2] = -1
+    entries, weights = np.zeros((3, height * width), np.int64), np.zeros((2, height * width), np.float32)
+    members: list[int] = []
+    used, tail_weight = 0, job.loss_option("ld_alpha")
+    for row, places in enumerate(rows):
+        cursor = row * width
+        for place in places:
+            example, tree = examples[place], len(members)
+            members.append(place)
+            depth = len(example.prompt)
+            _lay(tokens, cursor, example.prompt, 0, tree, 0)
+            cursor += depth
+            prompt_end = cursor - 1
+            shared = min(map(len, example.answers)) - (depth == 0)
+            for branch, answer in enumerate(example.answers):
+                _lay(tokens, cursor, np.where(answer < 0, ~answer, answer), depth, tree, branch + 1)
+                # Each token is predicted from the one before it on its own path.
+                path = np.concatenate([[prompt_end], np.arange(cursor, cursor + len(answer))])
+                if job.type == "reward":
+                    sources, targets = path[-1:], np.zeros(1, np.int64)
+                else:
+                    scored = answer >= 0
+                    scored[0] &= depth > 0
+                    sources, targets = path[:-1][scored], answer[scored]
+                end = used + len(sources)
+                entries[0, used:end], entries[1, used:end] = sources, targets
+                entries[2, used:end] = tree * job.answers + branch
+                weights[:, used:end] = 1
+                weights[0, used + max(shared, 1) : end] = tail_weight
+                used, cursor = end, cursor + len(answer)
+    return Batch(tokens.reshape(4, height, width), entries, weights, used, members)
+
+
+def _lay(tokens: np.ndarray, start: int, ids: np.ndarray, depth: int, tree: int, branch: int) -> None:
+    part = tokens[:, start : start + len(ids)]
+    part[0], part[1], part[2], part[3] = ids, np.arange(depth, depth + len(ids)), tree, branch
+
+
+def scored_tokens(examples: Sequence[Example]) -> np.ndarray:
+    """[examples, answers]"""
+    return np.array([[(answer >= 0).sum() - (len(one.prompt) == 0) for answer in one.answers] for one in examples])

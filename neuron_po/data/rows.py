@@ -1,0 +1,52 @@
+"""A row as it was read, and the limits that every source shares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 2_000_000
+MAX_ROW_DEPTH = 32
+MAX_TURNS = 1000
+TOO_LARGE = f"the row is over {MAX_ROW_CHARACTERS:,} characters, the limit"
+TOO_DEEP = f"the row is nested over {MAX_ROW_DEPTH} deep, the limit"
+
+
+class BadRow(Exception):
+    """A malformed row, which `dataset.on_error: skip` may drop."""
+
+    def __init__(self, problem: str, column: str | None = None) -> None:
+        super().__init__(f"column {column!r}: {problem}" if column else problem)
+
+
+@dataclass(slots=True)
+class Row:
+    where: str
+    """Its file and line, for messages."""
+    content: dict[str, Any] | BadRow
+    size: int = 0
+    """About how many characters it holds."""
+    all_text: bool = False
+    """From a table, where a list of turns can only be written out as text."""
+
+
+def check_limits(value: Any) -> int:
+    """Return the size of a value in characters, or refuse it."""
+    size, level = 0, [value]
+    for _ in range(MAX_ROW_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif isinstance(item, dict | list):
+                size += len(item)
+                below.extend(item.values() if isinstance(item, dict) else item)
+        if size > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        if not below:
+            return size
+        level = below
+    raise BadRow(TOO_DEEP)
+
+
+def column_key(name: object) -> str:
+    """Headers are typed by people: `Chosen Response ` is `chosen_response`."""
+    return "_".join(str(name).lower().replace("-", " ").split())
