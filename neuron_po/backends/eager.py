@@ -1,0 +1,107 @@
+"""The backend interface, and its implementation on plain PyTorch: `cpu`, `cuda` and native `neuron`."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from typing import Any, Literal
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+
+from neuron_po.backends.layout import Layout, Mesh
+from neuron_po.backends.ranks import TIMEOUT, Ranks
+from neuron_po.backends.selection import Choice
+
+Program = Callable[..., tuple[torch.Tensor, ...]]
+Scope = Literal["tensor", "world"]
+_COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "neuron": "neuron"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def head_block(choice: Choice) -> int:
+    """Logits that the head holds at once: on a CPU few enough for its cache, elsewhere enough to keep graphs short."""
+    return 1 << 21 if choice.name == "cpu" else 1 << 25
+
+
+class Backend:
+    fused_attention = True
+
+    def __init__(self, choice: Choice, mesh: Mesh | None = None) -> None:
+        self.choice, self.dtype = choice, getattr(torch, choice.precision)
+        self.mesh = mesh or Mesh.consecutive(0, Layout())
+        self.device = torch.device("cpu")
+        self.skips_padding = not choice.compiles and choice.chip is None
+        self.skips_unused_entries = choice.name in ("cpu", "cuda")
+        # The fewest tokens worth an attention call of their own.
+        self.attention_block = 64 if choice.name == "cpu" else 1024
+        self._tensor_group: Any = None
+        self._owns_group = False
+
+    def start(self, ranks: Ranks, layout: Layout) -> None:
+        """Take this rank's device, and join the others."""
+        name = self.choice.name
+        if name == "cpu":
+            _tune_cpu(layout.per_node)
+        else:
+            if name == "neuron":
+                import torch_neuronx  # noqa: F401  (registers the device)
+            self.device = torch.device(name, ranks.local_rank)
+            getattr(torch, name).set_device(ranks.local_rank)
+        self.mesh = Mesh.consecutive(ranks.rank, layout)
+        if layout.world > 1:
+            self._join(ranks, _COLLECTIVES[name])
+            if layout.tensor > 1:
+                self._tensor_group = dist.new_subgroups_by_enumeration(self.mesh.tensor_groups, timeout=TIMEOUT)[0]
+
+    def _join(self, ranks: Ranks, collectives: str) -> None:
+        if not dist.is_initialized():
+            store = dist.PrefixStore("device", ranks.store)
+            dist.init_process_group(collectives, store=store, rank=ranks.rank, world_size=ranks.world, timeout=TIMEOUT)
+            self._owns_group = True
+
+    def stop(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def all_reduce(self, tensor: torch.Tensor, scope: Scope, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
+        """Return a new tensor. Reduces in float32, so that many ranks add no rounding."""
+        if self.mesh.tensor_size * (self.mesh.data_size if scope == "world" else 1) == 1:
+            return tensor
+        return self._all_reduce(tensor.float(), scope, op).to(tensor.dtype)
+
+    @torch.compiler.disable
+    def _all_reduce(self, tensor: torch.Tensor, scope: Scope, op: str) -> torch.Tensor:
+        result = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(result, getattr(dist.ReduceOp, op.upper()), self._tensor_group if scope == "tensor" else None)
+        return result
+
+    def program(self, function: Program) -> Program:
+        """Prepare a pure function of tensors to be run again and again."""
+        return function
+
+    def compile_block(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.choice.compile:
+            return forward
+        return torch.compile(forward, backend="neuron" if self.choice.chip else "inductor", dynamic=False)
+
+    def checkpoint(self, function: Callable[[torch.Tensor], Any], hidden: torch.Tensor) -> Any:
+        return torch.utils.checkpoint.checkpoint(function, hidden, use_reentrant=True)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+
+def _tune_cpu(ranks_on_node: int) -> None:
+    if ranks_on_node > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max((psutil.cpu_count(logical=False) or 1) // ranks_on_node, 1))
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large tensor goes back to the kernel when it is freed, and the next one faults its pages in.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,106 @@
+"""How many ranks there are, how they are grouped, and which layouts a chip can run."""
+
+import os
+from dataclasses import dataclass
+
+from neuron_po.backends.selection import Choice
+from neuron_po.errors import Refused
+from neuron_po.job import Job
+
+Groups = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    world: int = 1
+    per_node: int = 1
+    tensor: int = 1
+
+    @property
+    def data(self) -> int:
+        return self.world // self.tensor
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """One rank's place. Groups may be strided, so the place is looked up, never computed."""
+
+    rank: int
+    tensor_groups: Groups
+    data_groups: Groups
+
+    @classmethod
+    def consecutive(cls, rank: int, layout: Layout) -> "Mesh":
+        ranks = list(range(layout.world))
+        tensor = [ranks[start : start + layout.tensor] for start in ranks[:: layout.tensor]]
+        return cls(rank, tensor, [ranks[start :: layout.tensor] for start in range(layout.tensor)])
+
+    @property
+    def tensor_size(self) -> int:
+        return len(self.tensor_groups[0])
+
+    @property
+    def data_size(self) -> int:
+        return len(self.data_groups[0])
+
+    @property
+    def tensor_rank(self) -> int:
+        return next(group.index(self.rank) for group in self.tensor_groups if self.rank in group)
+
+    @property
+    def data_rank(self) -> int:
+        return next(group.index(self.rank) for group in self.data_groups if self.rank in group)
+
+
+def is_a_rank() -> bool:
+    """Whether torchrun, or our own launcher, started this process."""
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def worlds(job: Job, choice: Choice) -> list[Layout]:
+    """The job's rank counts. There is more than one only off the chip, where any instance could be rented."""
+    chip = choice.chip
+    if is_a_rank():
+        world = int(os.environ["WORLD_SIZE"])
+        if job.world_size not in ("auto", world):
+            raise Refused(f"world_size: the job says {job.world_size}, and torchrun started {world} ranks.")
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    elif job.world_size != "auto":
+        world = job.world_size
+        per_node = min(world, max(chip.instances)) if chip and choice.devices is None else world
+    elif chip and choice.devices is None:
+        return [Layout(workers, workers) for workers in chip.instances]
+    else:
+        # A CPU has no count of its own, so it runs as many ranks as one copy of the model needs.
+        shards = job.tensor_parallel_size if job.tensor_parallel_size != "auto" and choice.shares_memory else None
+        world = per_node = shards or choice.devices or 1
+    _check(Layout(world, per_node), choice)
+    return [Layout(world, per_node)]
+
+
+def _check(layout: Layout, choice: Choice) -> None:
+    chip = choice.chip
+    if chip:
+        allowed = [count for count in chip.layouts if count <= (choice.devices or count)]
+        whole_nodes = layout.per_node == max(chip.layouts) and layout.world % layout.per_node == 0
+        if layout.per_node not in allowed or (layout.world > layout.per_node and not whole_nodes):
+            raise Refused(
+                f"world_size: this {chip.name} runs {', '.join(map(str, allowed))} workers, or whole nodes of "
+                f"{max(chip.layouts)}; not {layout.world} with {layout.per_node} on a node."
+            )
+    elif choice.name == "xla" and layout.world > 1:
+        raise Refused(
+            "backend: torch-xla's CPU plugin has a world of one and silently drops all-reduces. "
+            "Run xla on one rank, or several ranks with backend=cpu."
+        )
+    elif choice.name == "cuda" and layout.per_node > (choice.devices or 0):
+        raise Refused(f"world_size: {layout.per_node} ranks on this node, which has {choice.devices} CUDA devices.")
+
+
+def tensor_sizes(world: Layout, choice: Choice, proven: bool) -> list[int]:
+    if choice.chip:
+        unproven = () if proven else choice.chip.unproven.get(world.per_node, ())
+        return sorted((*choice.chip.layouts[world.per_node], *unproven))
+    if proven and choice.shares_memory:
+        return [1]
+    return [size for size in range(1, world.world + 1) if world.world % size == 0]

@@ -1,0 +1,88 @@
+"""Lazy XLA: trn1's NeuronCores, or torch-xla's CPU plugin. Import it only once the compiler's environment is set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+import torch_xla.utils.checkpoint
+
+from neuron_po.backends.eager import Backend, Program, Scope
+from neuron_po.backends.layout import Layout, Mesh
+from neuron_po.backends.ranks import Ranks
+from neuron_po.backends.selection import Choice
+from neuron_po.errors import RunFailed
+
+
+class XlaBackend(Backend):
+    fused_attention = False
+
+    def __init__(self, choice: Choice, replay: bool, mesh: Mesh | None = None) -> None:
+        super().__init__(choice, mesh)
+        self.replay, self.device = replay, torch.device("xla", 0)
+
+    def start(self, ranks: Ranks, layout: Layout) -> None:
+        if self.choice.chip and xr.device_type() != "NEURON":
+            raise RunFailed(f"torch-xla chose {xr.device_type()}, not the NeuronCores. Run `neuron-po doctor`.")
+        if layout.world > 1:
+            import torch_xla.distributed.xla_backend as _  # noqa: F401  (registers the process group)
+            from neuronx_distributed.parallel_layers import parallel_state
+
+            self._join(ranks, "xla")
+            parallel_state.initialize_model_parallel(tensor_model_parallel_size=layout.tensor)
+            tensor_groups = parallel_state.get_tensor_model_parallel_replica_groups()
+            self.mesh = Mesh(ranks.rank, tensor_groups, parallel_state.get_data_parallel_replica_groups())
+        self.device = torch_xla.device()
+
+    def _all_reduce(self, tensor: torch.Tensor, scope: Scope, op: str) -> torch.Tensor:
+        # Every rank names every group, so that all trace one graph.
+        groups = self.mesh.tensor_groups
+        return xm.all_reduce(op, tensor, groups=groups if scope == "tensor" else [sorted(r for g in groups for r in g)])
+
+    def program(self, function: Program) -> Program:
+        if self.replay:
+            return _Replayed(function, self.device)
+
+        def traced(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            outputs = function(*inputs)
+            torch_xla.sync()
+            return outputs
+
+        return traced
+
+    def checkpoint(self, function: Callable[[torch.Tensor], Any], hidden: torch.Tensor) -> Any:
+        return torch_xla.utils.checkpoint.checkpoint(function, hidden, use_reentrant=True)
+
+    def seed(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+
+class _Replayed:
+    """Trace once, then run the compiled graph on new inputs, through the private calls of torch-xla's dynamo bridge.
+
+    The programs are pure, so all that changes between calls is among the arguments.
+    """
+
+    def __init__(self, function: Program, device: torch.device) -> None:
+        self.function, self.device = function, device
+        self.graph: bytes | None = None
+
+    def _trace(self, inputs: tuple[torch.Tensor, ...]) -> None:
+        native = torch_xla._XLAC
+        places = {native._xla_get_tensor_id(tensor): place for place, tensor in enumerate(inputs)}
+        if len(places) < len(inputs):
+            raise ValueError("a replayed program needs distinct argument tensors")
+        outputs = list(self.function(*inputs))
+        identities, values = native._get_tensors_xla_device_data_node(outputs)
+        self.arguments = [places.get(identity, value) for identity, value in zip(identities, values, strict=True)]
+        self.graph = native._get_graph_hash(outputs)
+        native._xla_warm_up_cache(outputs, [])
+        native._clear_pending_irs(str(self.device))
+
+    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.graph is None:
+            self._trace(inputs)
+        arguments = [inputs[item] if isinstance(item, int) else item for item in self.arguments]
+        return tuple(torch_xla._XLAC._run_cached_graph(self.graph, arguments))

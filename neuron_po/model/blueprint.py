@@ -1,0 +1,197 @@
+"""All that is known of a model and its adapter without reading weights."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from transformers import AutoModelForCausalLM
+
+from neuron_po.data.chat import Chat
+from neuron_po.errors import Refused, first_line
+from neuron_po.files import read_json
+from neuron_po.job.schema import Lora
+from neuron_po.model.families import SHARDED
+from neuron_po.model.weights import local_folder
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+REWARD_HEAD = "base_model.model.score.weight"
+_LAYOUT_KEYS = (
+    *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+)
+_VARIANTS = (
+    *("use_dora", "lora_bias", "use_qalora", "layer_replication", "target_parameters"),
+    *("alora_invocation_tokens", "arrow_config", "use_bdlora"),
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A linear layer that has a LoRA."""
+
+    module: str
+    rank: int
+    scaling: float
+    inputs: int
+    outputs: int
+
+    @property
+    def a(self) -> str:
+        return f"base_model.model.{self.module}.lora_A.weight"
+
+    @property
+    def b(self) -> str:
+        return f"base_model.model.{self.module}.lora_B.weight"
+
+
+def rows_name(module: str) -> str:
+    return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
+
+
+def adapter_folder(source: str) -> Path:
+    folder = local_folder(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES])
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (folder / name).is_file():
+            hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+            raise Refused(f"adapter: {source} has no {name}.{hint}")
+    return folder
+
+
+def tokenizer_source(model: str, adapter: Path | None) -> str:
+    return str(adapter) if adapter and (adapter / "tokenizer_config.json").is_file() else model
+
+
+def skeleton(config: Any, attention: str = "eager", dtype: torch.dtype = torch.float32) -> Any:
+    """The stock model with real buffers and no weights."""
+    with init_empty_weights(include_buffers=False):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=attention, dtype=dtype)
+
+
+class Blueprint:
+    def __init__(
+        self, source: str, config: Any, adapter: Path | None, lora: Lora | None, chat: Chat, reward: bool
+    ) -> None:
+        """With neither `adapter` nor `lora`, the model has no LoRA."""
+        self.source, self.adapter, self.reward = source, adapter, reward
+        self.config = config
+        self.shardable = self.config.model_type in SHARDED
+        self.stored_vocabulary = self.config.vocab_size
+        stored = _stored_config(adapter, reward) if adapter else {}
+        self.tokens = sorted({*chat.trained, *_stored_tokens(stored)})
+        """Ids whose embedding rows train."""
+        self.new_tokens = chat.added
+        if self.tokens and self.tokens[-1] >= self.stored_vocabulary:
+            self.config.vocab_size = max(len(chat.tokenizer), self.tokens[-1] + 1)
+        model = skeleton(self.config)
+        names = {module: name for name, module in model.named_modules()}
+        self.prefix: str = model.base_model_prefix
+        self.embedding, self.head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+        self.tied = bool(self.config.tie_word_embeddings)
+        self.width: int = model.get_input_embeddings().embedding_dim
+        self.takes_forest = bool(model._supports_attention_backend)
+        self.parameters = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
+        self.dropout = lora.dropout if lora else 0.0
+        layout = {key: stored[key] for key in _LAYOUT_KEYS if key in stored}
+        if lora and not adapter:
+            targets = "all-linear" if lora.target_modules == "auto" else lora.target_modules
+            listed = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
+            layout = {"r": lora.rank, "lora_alpha": lora.alpha}
+            layout["target_modules"] = listed[0] if listed == ["all-linear"] else listed
+        self.lora = LoraConfig(**layout, lora_dropout=self.dropout) if layout else None
+        self.sites = self._sites(model) if layout else []
+
+    def _sites(self, model: Any) -> list[Site]:
+        """PEFT decides which layers get a LoRA, and each one's rank and scaling."""
+        key = "adapter" if self.adapter else "lora.target_modules"
+        linears = sorted({name.split(".")[-2] for name, shape in self.parameters.items() if len(shape) == 2})
+        wanted = self.lora.target_modules if self.lora and not self.adapter else ()
+        for target in () if isinstance(wanted, str) else wanted:
+            if not any(f".{name}".endswith(f".{target}.weight") for name in self.parameters):
+                raise Refused(f"{key}: the model has no layer {target!r}; it has {', '.join(linears)}.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                inject_adapter_in_model(self.lora, model, low_cpu_mem_usage=True)
+        except ValueError as error:
+            raise Refused(f"{key}: {first_line(error)}") from None
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+        for name, layer in layers.items():
+            if name == self.head or "default" not in layer.lora_A:
+                raise Refused(
+                    f"{key}: LoRA on {name} is not supported. To train token rows, use lora.trainable_tokens."
+                )
+        return [
+            Site(name, layer.r["default"], layer.scaling["default"], layer.in_features, layer.out_features)
+            for name, layer in layers.items()
+        ]
+
+    @property
+    def tables(self) -> list[str]:
+        """The embedding, and the head where that is a matrix of its own."""
+        return [self.embedding] if self.tied or self.reward else [self.embedding, self.head]
+
+    def holds(self, parameter: str) -> bool:
+        """False for the head's parameters where the embedding or a reward head takes their place."""
+        module, _, kind = parameter.rpartition(".")
+        return module != self.head or not (self.reward or (self.tied and kind == "weight"))
+
+    def stored_shapes(self) -> dict[str, list[int]]:
+        """What the checkpoint must hold."""
+        return {
+            name: [
+                self.stored_vocabulary if name.rpartition(".")[0] in (self.embedding, self.head) else shape[0],
+                *shape[1:],
+            ]
+            for name, shape in self.parameters.items()
+            if self.holds(name)
+        }
+
+    def trainable(self) -> dict[str, tuple[int, int]]:
+        """The shape of every trained tensor, under PEFT's name for it, in the order of the flat buffer."""
+        shapes = {}
+        for site in self.sites:
+            shapes |= {site.a: (site.rank, site.inputs), site.b: (site.outputs, site.rank)}
+        if self.tokens:
+            shapes |= {rows_name(table): (len(self.tokens), self.width) for table in self.tables}
+        return shapes | ({REWARD_HEAD: (1, self.width)} if self.reward else {})
+
+    @property
+    def trainable_count(self) -> int:
+        return sum(rows * columns for rows, columns in self.trainable().values())
+
+    def public_config(self) -> dict[str, Any]:
+        """The configuration without anything that names the model or the machine."""
+        known = set(type(self.config)().to_dict()) | {"head_dim", "sliding_window"}
+        names = {"transformers_version", "architectures", "dtype", "torch_dtype", "id2label", "label2id"}
+        config = self.config.to_diff_dict()
+        return {key: config[key] for key in known - names if key in config and not key.startswith("_")}
+
+
+def _stored_config(adapter: Path, reward: bool) -> dict[str, Any]:
+    try:
+        stored = read_json(adapter / ADAPTER_CONFIG)
+    except ValueError as error:
+        raise Refused(f"adapter: {adapter / ADAPTER_CONFIG} is not valid JSON ({error}).") from None
+    unsupported = [key for key in _VARIANTS if stored.get(key)]
+    unsupported += [f"peft_type {stored.get('peft_type')}"] * (stored.get("peft_type") != "LORA")
+    unsupported += ["trained biases"] * (stored.get("bias", "none") != "none")
+    # These change the base model's weights as well.
+    unsupported += [
+        name for name in ("pissa", "olora", "corda", "loftq") if name in str(stored.get("init_lora_weights"))
+    ]
+    saved = set(stored.get("modules_to_save") or ()) - ({"score", "classifier"} if reward else set())
+    unsupported += [f"modules_to_save ({', '.join(sorted(saved))})"] * bool(saved)
+    if unsupported:
+        raise Refused(f"adapter: {adapter} uses {unsupported[0]}, which this job cannot continue. Merge it first.")
+    return stored
+
+
+def _stored_tokens(stored: dict[str, Any]) -> list[int]:
+    tokens = stored.get("trainable_token_indices") or []
+    return [token for group in tokens.values() for token in group] if isinstance(tokens, dict) else tokens

@@ -1,0 +1,53 @@
+"""What a training step needs on one core, estimated from the configuration alone."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from neuron_po.backends.eager import head_block
+from neuron_po.backends.selection import Choice
+from neuron_po.model.blueprint import Blueprint
+from neuron_po.model.sharding import Shard
+
+# float32 weights, gradient and AdamW's two moments, and the gradient of the batch in hand.
+BYTES_PER_TRAINED_NUMBER = 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    weights: int
+    adapter_and_optimizer: int
+    activations: int
+    attention: int
+    head: int
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+
+def estimate(blueprint: Blueprint, choice: Choice, tensor: int, shape: tuple[int, int], checkpointing: bool) -> Memory:
+    config, shard, tokens = blueprint.config, Shard(blueprint, tensor, 0), math.prod(shape)
+    number = 2 if choice.precision == "bfloat16" else 4
+    width, layers = config.hidden_size, config.num_hidden_layers
+    mlp = math.ceil((getattr(config, "intermediate_size", None) or 4 * width) / tensor)
+    heads = (len(shard.heads) + len(shard.kv_heads)) * shard.head_width
+    norms = 4 if config.model_type == "gemma2" else 2
+    # What a block keeps for its backward pass: each norm's float32 input and its output, query, key, value and
+    # attention's output, and the MLP's gate, activation, other half and product.
+    block = tokens * (norms * 4 * width + number * (2 * width + 2 * heads + 4 * mlp))
+    if blueprint.dropout:
+        block += tokens * number * 2 * (5 * width + mlp)
+    held = 1 if checkpointing else layers
+    explicit = choice.name == "xla" or getattr(config, "attn_logit_softcapping", None)
+    scores = len(shard.heads) * tokens * shape[1] * (4 + number) if explicit else 0
+    logits = 0 if blueprint.reward else min(head_block(choice), tokens * len(shard.vocabulary))
+    return Memory(
+        weights=number * sum(math.prod(shard.shape_of(name)) for name in blueprint.parameters if blueprint.holds(name)),
+        adapter_and_optimizer=BYTES_PER_TRAINED_NUMBER * blueprint.trainable_count,
+        # One more block's worth, for the gradients on their way back.
+        activations=block * (held + 1) + (layers * tokens * width * number if checkpointing else 0),
+        attention=scores * (held + 1) + tokens * shape[1] * number,
+        head=logits * (8 + number) + tokens * width * 12,
+    )

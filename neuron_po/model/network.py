@@ -1,0 +1,131 @@
+"""One rank's share of a model, on its device: a batch and an adapter in, each answer's scores out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuron_po.backends.eager import Backend, head_block
+from neuron_po.data.batches import Batch
+from neuron_po.model.blueprint import REWARD_HEAD, Blueprint, rows_name, skeleton
+from neuron_po.model.families import logit_scale
+from neuron_po.model.forest import ATTENTION, Forest, without_padding
+from neuron_po.model.heads import LanguageHead, reward_head
+from neuron_po.model.layers import AdaptedLinear, Vocabulary, embed
+from neuron_po.model.sharding import Shard, connect
+from neuron_po.model.weights import Weights
+
+SCORE_COLUMNS = 5
+
+
+class Network:
+    def __init__(
+        self, blueprint: Blueprint, backend: Backend, weights: Weights | None, checkpointing: bool = False
+    ) -> None:
+        """Without `weights` the model is all zeros, which traces the same graphs."""
+        self.blueprint, self.backend, self.checkpointing = blueprint, backend, checkpointing
+        self.shard = Shard(blueprint, backend.mesh.tensor_size, backend.mesh.tensor_rank)
+        model = skeleton(blueprint.config, ATTENTION if blueprint.takes_forest else "eager", backend.dtype)
+        self._load(model, weights)
+        self.trunk, self.table = model.base_model, model.get_input_embeddings()
+        self.table.padding_idx = None
+        self.vocabulary = Vocabulary(self.shard, backend)
+        self.adapted = {}
+        for site in blueprint.sites:
+            layer = AdaptedLinear(model.get_submodule(site.module), site, self.shard.split(site.module), backend)
+            model.set_submodule(site.module, layer)
+            self.adapted[site] = layer
+        for block in [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]:
+            if self.shard.size > 1:
+                connect(block, self.shard, backend)
+            block.forward = backend.compile_block(block.forward)
+            if checkpointing:
+                block.forward = _recomputed(block.forward, backend)
+        if not blueprint.reward:
+            head, config = model.get_output_embeddings(), blueprint.config
+            weight, softcap = (
+                (self.table if blueprint.tied else head).weight,
+                getattr(config, "final_logit_softcapping", None),
+            )
+            self.head = LanguageHead(
+                weight, head.bias, self.vocabulary, logit_scale(config), softcap, head_block(backend.choice), backend
+            )
+
+    def _load(self, model: Any, weights: Weights | None) -> None:
+        """Each slice goes to the device as it is read, so the host never holds the model."""
+        blueprint, backend = self.blueprint, self.backend
+        for name in blueprint.parameters:
+            module, _, kind = name.rpartition(".")
+            if not blueprint.holds(name):
+                continue
+            if weights is None:
+                value = torch.zeros(self.shard.shape_of(name), dtype=backend.dtype)
+            else:
+                dim, index = self.shard.slice_of(name)
+                value = weights.read(name, backend.dtype, index, dim)
+            setattr(model.get_submodule(module), kind, nn.Parameter(backend.put(value), requires_grad=False))
+        for owner in model.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, backend.put(buffer))
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        """A batch on the device. The last tensor stays on the host: it holds the attention blocks."""
+        tokens, entries, weights, blocks = batch.tokens, batch.entries, batch.weights, [batch.tokens.shape[2]]
+        if self.backend.skips_padding and self.blueprint.takes_forest:
+            tokens, entries, blocks = without_padding(batch, self.backend.attention_block)
+        if self.backend.skips_unused_entries:
+            entries, weights = entries[:, : max(batch.used, 1)], weights[:, : max(batch.used, 1)]
+        moved = tuple(self.backend.put(torch.from_numpy(array)) for array in (tokens, entries, weights))
+        return (*moved, torch.tensor(blocks)) if self.backend.skips_padding else moved
+
+    @contextmanager
+    def using(self, adapter: dict[str, Tensor], dropout: bool = False, own_dropout: bool = False) -> Iterator[None]:
+        """Lend the layers their tensors. On XLA, one that stayed alive would become an output of the graph."""
+        if self.trunk.training != own_dropout:
+            self.trunk.train(own_dropout)
+        for site, layer in self.adapted.items():
+            vars(layer).update(a=adapter[site.a], b=adapter[site.b], dropout=self.blueprint.dropout * dropout)
+        try:
+            yield
+        finally:
+            for layer in self.adapted.values():
+                vars(layer).update(a=None, b=None)
+
+    def scores(
+        self,
+        adapter: dict[str, Tensor],
+        slots: int,
+        tokens: Tensor,
+        entries: Tensor,
+        weights: Tensor,
+        blocks: Tensor | None = None,
+    ) -> Tensor:
+        """[slots, 5]: each answer's weighted score, then the sums of what the head gives for its entries."""
+        blueprint, backend = self.blueprint, self.backend
+        hidden = embed(self.table, tokens[0], self.vocabulary, adapter.get(rows_name(blueprint.embedding)), backend)
+        if self.checkpointing and torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden.requires_grad_()
+        lengths = [tokens.shape[2]] if blocks is None else blocks.tolist()
+        window = getattr(blueprint.config, "sliding_window", None)
+        forest = Forest.grow(tokens, lengths, window, backend.dtype, backend.fused_attention)
+        # A model from before transformers' attention interface takes the mask as it is.
+        attention = {"forest": forest} if blueprint.takes_forest else {"attention_mask": forest.masks[window][0]}
+        hidden = self.trunk(inputs_embeds=hidden, position_ids=tokens[1], use_cache=False, **attention)[0]
+        hidden = hidden.flatten(0, 1).index_select(0, entries[0])
+        if blueprint.reward:
+            values = reward_head(hidden, adapter[REWARD_HEAD], backend)
+        else:
+            values = self.head(hidden, entries[1], adapter.get(rows_name(blueprint.tables[-1])))
+        values = torch.cat([values[:, :1] * weights[0, :, None], values * weights[1, :, None]], 1)
+        return values.new_zeros(slots, SCORE_COLUMNS).index_add(0, entries[2], values)
+
+
+def _recomputed(forward: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+    def run(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(hidden, *args, **kwargs)
+        return backend.checkpoint(lambda again: forward(again, *args, **kwargs), hidden)
+
+    return run
