@@ -1,0 +1,49 @@
+"""LoRA preference tuning on packed fixed shapes, for AWS Trainium."""
+
+from neuron_po.api import (
+    TrainResult,
+    cache_list,
+    cache_prune,
+    cache_pull,
+    cache_push,
+    cache_show,
+    cache_verify,
+    doctor,
+    export,
+    job_schema,
+    plan,
+    precompile,
+    report,
+    sample,
+    score,
+    train,
+)
+from neuron_po.errors import Interrupted, NeuronPoError, Refused, RunFailed
+from neuron_po.job import Job, load_job
+from neuron_po.version import __version__
+
+__all__ = [
+    "Interrupted",
+    "Job",
+    "NeuronPoError",
+    "Refused",
+    "RunFailed",
+    "TrainResult",
+    "__version__",
+    "cache_list",
+    "cache_prune",
+    "cache_pull",
+    "cache_push",
+    "cache_show",
+    "cache_verify",
+    "doctor",
+    "export",
+    "job_schema",
+    "load_job",
+    "plan",
+    "precompile",
+    "report",
+    "sample",
+    "score",
+    "train",
+]

@@ -27,6 +27,8 @@ def explain(error: BaseException) -> NeuronPoError | None:
     """Turn a fault of the machine into advice. None means that the error is a bug, and deserves its traceback."""
     if isinstance(error, NeuronPoError):
         return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("Stopped.")
     again = "then run the same command again: it goes on from the last checkpoint."
     # safetensors, gloo and the allocators have no error classes of their own, so their words must do.
     text = str(error).lower()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -46,6 +47,14 @@ def replacing(path: Path) -> Iterator[Path]:
         move_synced(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path, key: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Refused(f"{key}: {folder} cannot be written ({error.strerror}). Choose another folder.") from None
 
 
 def write_json(path: Path, value: Any) -> None:

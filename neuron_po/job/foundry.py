@@ -114,7 +114,9 @@ def _convert_runtime(runtime: _Fields, job: dict[str, Any]) -> None:
     if kind == "model":
         job["reference"] = {"model": reference.take("model")}
     elif kind not in ("base_model", "unset") and (kind != "none" or job["loss"].get("type") in (None, "sigmoid")):
-        raise Refused(f"Foundry job: runtime.reference.kind {kind} is not supported; only orpo, simpo and cpo go without.")
+        raise Refused(
+            f"Foundry job: runtime.reference.kind {kind} is not supported; only orpo, simpo and cpo go without."
+        )
 
 
 def _convert_hyperparameters(given: _Fields, compute: _Fields, job: dict[str, Any]) -> None:

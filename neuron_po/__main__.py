@@ -1,0 +1,3 @@
+from neuron_po.cli import main
+
+main()

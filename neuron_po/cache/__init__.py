@@ -1,0 +1,1 @@
+"""The compile cache: its key, registry and manifests, their upkeep, and sharing."""

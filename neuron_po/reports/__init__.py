@@ -1,0 +1,1 @@
+"""What people read: the terminal, the plan, report.html, the model card, trackers and `doctor`."""

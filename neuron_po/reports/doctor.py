@@ -1,0 +1,87 @@
+"""`doctor`: what this machine has, what is wrong with it, and the remedy. Reads local files only."""
+
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from neuron_po import console
+from neuron_po.backends import hardware
+from neuron_po.backends.hardware import AWS_PACKAGES, GIB, installed
+from neuron_po.backends.selection import DOWNCASTING_VARIABLES, host_device
+from neuron_po.cache import upkeep
+from neuron_po.cache.registry import Registry
+from neuron_po.errors import Refused
+from neuron_po.files import home
+from neuron_po.version import __version__
+
+Check = dict[str, str | None]
+TESTED = {"torch": ("2.9.", "2.13."), "transformers": ("4.57.", "5."), "peft": ("0.17.", "0.22.")}
+LEAST_FREE = 10 * GIB
+HARMFUL = {
+    **dict.fromkeys(DOWNCASTING_VARIABLES, "rounds the loss and the optimizer too"),
+    "NEURON_EXTRACT_GRAPHS_ONLY": "makes every result junk",
+    "NEURON_RT_STOCHASTIC_ROUNDING_EN": "makes the policy differ from the reference before any update",
+    "XLA_DISABLE_FUNCTIONALIZATION": "lets a split return wrong data",
+    "TORCH_NEURONX_NEFF_DISABLE_CACHE": "turns the compile cache off",
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "turns the compile cache off",
+}
+
+
+def _check(name: str, found: str, remedy: str | None = None) -> Check:
+    return {"check": name, "found": found, "remedy": remedy}
+
+
+def examine(cache_dir: str | None) -> list[Check]:
+    instance = hardware.neuron_instance()
+    system = f"{__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    return [_check("neuron-po", system), _devices(instance), *_packages(instance), *_variables(), *_storage(cache_dir)]
+
+
+def _devices(instance: hardware.Instance | None) -> Check:
+    if instance is None:
+        return _check("devices", f"no Neuron device; jobs run on {host_device()}")
+    problem = hardware.stack_problem(instance.chip) if instance.chip else "This chip cannot train. Use a trn1 or trn2."
+    return _check("devices", f"{instance.kind} with {instance.devices} Neuron device(s)", problem)
+
+
+def _packages(instance: hardware.Instance | None) -> Iterator[Check]:
+    pins = instance.chip.pins if instance and instance.chip else {}
+    for package in (*TESTED, "torch-xla", *AWS_PACKAGES):
+        if version := installed(package):
+            supported = (pins[package],) if package in pins else TESTED.get(package, ("",))
+            remedy = (
+                None
+                if version.startswith(supported)
+                else f"Untested. Install {' or '.join(one.rstrip('.') for one in supported)}."
+            )
+            if package in AWS_PACKAGES and hardware.is_placeholder(package):
+                remedy = (
+                    "This is the empty placeholder from the ordinary index. Uninstall it, and see docs/trainium.md."
+                )
+            yield _check(package, version, remedy)
+
+
+def _variables() -> Iterator[Check]:
+    for name, harm in HARMFUL.items():
+        if os.environ.get(name, "0") not in ("", "0"):
+            yield _check(name, os.environ[name], f"It {harm}. Unset it.")
+
+
+def _storage(cache_dir: str | None) -> Iterator[Check]:
+    places = {"NEURON_PO_HOME": home()}
+    try:
+        registry = Registry(cache_dir)
+    except Refused as error:
+        yield _check("compile cache", "not a folder", str(error))
+    else:
+        state, places["cache_dir"] = upkeep.verify(registry, repair=False), registry.root
+        found = f"{state['records']} record(s), {len(state['problems'])} problem(s)"
+        yield _check("compile cache", found, "Run `neuron-po cache verify --repair`." if state["problems"] else None)
+    for name, path in places.items():
+        nearest = next(folder for folder in (path, *Path(path).absolute().parents) if folder.exists())
+        free = shutil.disk_usage(nearest).free
+        remedy = "It cannot be written. Choose another folder." if not os.access(nearest, os.W_OK) else None
+        remedy = remedy or (f"Free {console.size(LEAST_FREE)}, or choose another disk." if free < LEAST_FREE else None)
+        yield _check(name, f"{path}, {console.size(free)} free", remedy)

@@ -1,0 +1,91 @@
+"""report.html: one file that works offline, for one run or several overlaid."""
+
+import html
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader
+from plotly.offline import get_plotlyjs
+
+from neuron_po.reports.findings import findings
+from neuron_po.reports.runs import RunView
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+CHARTS = {
+    "Loss": ("loss",),
+    "Rewards": ("rewards/chosen", "rewards/rejected", "min_reward", "mean_reward", "max_reward"),
+    "Margin": ("rewards/margins", "margin"),
+    "Accuracy": ("rewards/accuracies", "accuracy"),
+    "Token accuracy": ("mean_token_accuracy",),
+    "Log-probabilities": ("logps/chosen", "logps/rejected"),
+    "KTO's baseline": ("kl", "kl_unclamped"),
+    "Gradient norm": ("grad_norm",),
+    "Throughput (examples a second)": ("throughput",),
+}
+PHASES = {"load": "loading", "compile": "compiling", "reference": "reference pass", "closing": "last evaluation"}
+_DASHES = ("solid", "dash", "dot")
+templates = Environment(
+    loader=FileSystemLoader(Path(__file__).parent),
+    autoescape=lambda name: ".html" in str(name),
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def _curves(runs: list[RunView], metrics: tuple[str, ...]) -> list[dict[str, Any]]:
+    traces = []
+    for number, run in enumerate(runs):
+        for place, metric in enumerate(name for name in metrics if run.values(name)):
+            # Colour tells runs apart where there are several, and metrics where there is one.
+            line = {
+                "color": COLOURS[(number if runs[1:] else place) % len(COLOURS)],
+                "dash": _DASHES[place * bool(runs[1:])],
+            }
+            label = " ".join([html.escape(run.name)] * bool(runs[1:]) + [metric.rpartition("/")[2]] * bool(metrics[1:]))
+            label = label.replace("accuracies", "").replace("margins", "").replace("_", " ").strip()
+            for prefix, name, mode in (
+                ("", label or "train", "lines"),
+                ("eval_", f"{label} held out".strip(), "markers"),
+            ):
+                steps, values = run.series(prefix + metric)
+                marker = {"color": line["color"], "symbol": "diamond-open" if prefix else "circle", "size": 8}
+                if steps:
+                    traces.append(
+                        {
+                            "x": steps,
+                            "y": values,
+                            "name": name,
+                            "mode": mode if steps[1:] else "markers",
+                            "line": line,
+                            "marker": marker,
+                        }
+                    )
+    return traces
+
+
+def _charts(runs: list[RunView]) -> list[dict[str, Any]]:
+    charts = [{"title": title, "axis": "step", "data": _curves(runs, metrics)} for title, metrics in CHARTS.items()]
+    times, lengths = [], []
+    for number, run in enumerate(runs):
+        bar = {"type": "bar", "name": html.escape(run.name), "marker": {"color": COLOURS[number % len(COLOURS)]}}
+        seconds, sizes = run.insights["seconds"], run.insights["data"]["lengths"]
+        times.append(
+            bar
+            | {"orientation": "h", "y": [PHASES.get(phase, phase) for phase in seconds], "x": list(seconds.values())}
+        )
+        lengths.append(
+            bar
+            | {"x": [(place + 0.5) * sizes["bin_width"] for place in range(len(sizes["counts"]))], "y": sizes["counts"]}
+        )
+    charts += [
+        {"title": "Where the time went", "axis": "seconds", "data": times},
+        {"title": "Example lengths", "axis": "tokens, after cutting", "data": lengths},
+    ]
+    return [chart for chart in charts if chart["data"]]
+
+
+def render(runs: list[RunView]) -> str:
+    return templates.get_template("report.html.jinja").render(
+        runs=runs, charts=_charts(runs), findings=findings, plotly=get_plotlyjs()
+    )

@@ -1,0 +1,91 @@
+"""What a run says in the terminal: its header, log lines and summary."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from neuron_po import console
+from neuron_po.reports.findings import findings
+from neuron_po.reports.runs import RunView
+
+_LOGGED = {
+    "loss": "loss",
+    "rewards/accuracies": "accuracy",
+    "accuracy": "accuracy",
+    "rewards/margins": "margin",
+    "margin": "margin",
+    "mean_token_accuracy": "token accuracy",
+    "kl": "baseline",
+    "grad_norm": "gradient",
+    "learning_rate": "rate",
+}
+
+
+def counted(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+
+
+def run_lines(about: dict[str, Any]) -> dict[str, str]:
+    world, tensor, tokens = about["world_size"], about["tensor_parallel_size"], about["trained_tokens"]
+    instance = f" on a {about['instance']}" if about["instance"] else ""
+    return {
+        "Job": f"{about['type']} ({' + '.join(about['losses'])}) on {about['model']}",
+        "Backend": f"{about['backend']} in {about['precision']} ({about['backend_reason']})",
+        "Layout": f"{world} rank(s){instance}: tensor parallel {tensor} x data parallel {world // tensor}",
+        "Trainable": f"{about['trainable_parameters']:,} parameters"
+        + f", with the rows of {' '.join(tokens)}" * bool(tokens),
+    }
+
+
+def steps_line(about: dict[str, Any]) -> str:
+    rows, tokens = about["shape"]
+    return (
+        f"{about['steps']} of {about['batch_size']} examples; {about['batches']} batches of [{rows},{tokens}] an epoch"
+    )
+
+
+def header(about: dict[str, Any]) -> None:
+    data = f"{about['examples']} examples ({about['truncated']} cut), {about['eval_examples']} held out"
+    data += f"; {counted(about['labels'])}" if about["labels"] else ""
+    data += f"; dropped: {counted(about['dropped'])}" if about["dropped"] else ""
+    data += f"; dropped from eval: {counted(about['eval_dropped'])}" if about["eval_dropped"] else ""
+    lines = run_lines(about) | {
+        "Data": data,
+        "Steps": f"{steps_line(about)}, fill {about['fill']:.0%}",
+        "Cache": about["cache"] + ". Compiling now, to fill it." * about["will_compile"],
+    }
+    for name, text in lines.items():
+        console.say(f"{name:<10}{text}")
+
+
+def log_line(entry: dict[str, Any], steps: int) -> None:
+    prefix = "eval_" * ("eval_loss" in entry)
+    shown = {label: entry[prefix + name] for name, label in _LOGGED.items() if prefix + name in entry}
+    if "margin" in shown:
+        shown.pop("token accuracy", None)
+    values = "  ".join(f"{label} {value:.4g}" for label, value in shown.items())
+    console.say(f"{'eval' if prefix else 'step'} {entry['step']:>{len(str(steps))}}/{steps}  {values}")
+
+
+def summary(folder: Path) -> None:
+    run = RunView.read(folder)
+    latest, accuracy = run.latest(), run.held_out_accuracy()
+    for finding in findings(run):
+        console.say(f"{finding.title}. {finding.evidence} {finding.remedy}", "yellow", console.out)
+    early = " (stopped early)" * (latest["step"] < run.state["max_steps"])
+    lines = [
+        f"Trained {latest['step']} steps{early} in {latest['train_runtime']:.0f} s, {latest['train_samples_per_second']:.2f} examples a second."
+    ]
+    if "eval_loss" in latest:
+        lines.append(f"Held-out accuracy: {accuracy:.1%}, " if accuracy is not None else "Held-out ")
+        lines[-1] += f"loss {latest['eval_loss']:.4f}, on {run.insights['data']['eval_examples']} examples."
+    places = {"Adapter": "adapter", "Merged model": "merged", "Report": "report.html"}
+    lines += [f"{label}: {folder / name}" for label, name in places.items() if (folder / name).exists()]
+    quoted = shlex.quote(str(folder))
+    tries = f"score {quoted} --output scores.jsonl" if run.job.type == "reward" else f"sample {quoted}"
+    lines.append(
+        f"Next: try it with `neuron-po {tries}`"
+        + ", or merge it with `neuron-po export`" * (run.job.packaging == "adapter")
+        + "."
+    )
+    console.say("\n".join(lines), console=console.out)

@@ -1,0 +1,84 @@
+"""Checkpoints that are whole or absent. Each is also a PEFT adapter, and fits any layout or backend."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from neuron_po import console
+from neuron_po.files import FORMAT_VERSION, check_version, digest_files, files_under, read_json, write_json
+from neuron_po.model.adapter import flatten, save_adapter, save_tensors
+from neuron_po.model.blueprint import ADAPTER_WEIGHTS, Blueprint
+from neuron_po.training.folder import RunFolder
+from neuron_po.training.history import History
+
+MARKER, HISTORY = "checkpoint.json", "history.json"
+MEAN, SQUARE, BEST = "exp_avg.safetensors", "exp_avg_sq.safetensors", "best.safetensors"
+
+
+@dataclass
+class Checkpoint:
+    history: History
+    adapter: Tensor
+    mean: Tensor
+    square: Tensor
+    best: Tensor | None
+    """The adapter with the lowest evaluation loss, if the job asks for it."""
+
+
+def save(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint, limit: int | None) -> None:
+    name = f"checkpoint-{checkpoint.history.step}"
+    folder.remove(f"{name}/", first=f"{name}/{MARKER}")
+    with folder.writing(last=f"{name}/{MARKER}") as scratch:
+        target = scratch / name
+        save_adapter(blueprint, checkpoint.adapter, target)
+        for file, flat in ((MEAN, checkpoint.mean), (SQUARE, checkpoint.square), (BEST, checkpoint.best)):
+            if flat is not None:
+                save_tensors(blueprint, flat, target / file)
+        (target / HISTORY).write_text(json.dumps(asdict(checkpoint.history)), encoding="utf-8")
+        files = {path.name: digest_files([path]) for path in files_under(target)}
+        write_json(target / MARKER, {"format_version": FORMAT_VERSION, "files": files})
+    # Any from a later step was passed over as damaged.
+    sound = [
+        step
+        for step in _steps(folder)
+        if step <= checkpoint.history.step and (folder.path / f"checkpoint-{step}" / MARKER).exists()
+    ]
+    for step in set(_steps(folder)) - set(sound[:limit]):
+        folder.remove(f"checkpoint-{step}/", first=f"checkpoint-{step}/{MARKER}")
+
+
+def _steps(folder: RunFolder) -> list[int]:
+    names = {name.partition("/")[0] for name in folder.written() if name.startswith("checkpoint-")}
+    return sorted((int(name.removeprefix("checkpoint-")) for name in names), reverse=True)
+
+
+def newest(folder: RunFolder) -> Path | None:
+    for step in _steps(folder):
+        path = folder.path / f"checkpoint-{step}"
+        if not (fault := _fault(path)):
+            return path
+        console.warn(f"{path} is skipped: {fault}.")
+    return None
+
+
+def _fault(path: Path) -> str | None:
+    try:
+        marker = read_json(path / MARKER)
+        int(marker["format_version"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"it has no sound {MARKER}, so it was never finished or is damaged"
+    check_version(marker, path / MARKER)
+    files = marker.get("files", {})
+    for name in sorted({*files, HISTORY, ADAPTER_WEIGHTS, MEAN, SQUARE}):
+        if not (path / name).is_file() or digest_files([path / name]) != files.get(name):
+            return f"{name} is damaged or missing"
+    return None
+
+
+def load(path: Path, blueprint: Blueprint) -> Checkpoint:
+    adapter, mean, square = (flatten(blueprint, load_file(path / name)) for name in (ADAPTER_WEIGHTS, MEAN, SQUARE))
+    best = flatten(blueprint, load_file(path / BEST)) if (path / BEST).is_file() else None
+    return Checkpoint(History(**read_json(path / HISTORY)), adapter, mean, square, best)

@@ -1,0 +1,248 @@
+"""`train`: check all that can be known at the start, load, score the reference, loop, and export."""
+
+import gc
+import json
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from neuron_po import console
+from neuron_po.backends.eager import Backend
+from neuron_po.backends.hardware import installed
+from neuron_po.backends.ranks import Ranks
+from neuron_po.data.schedule import Schedule
+from neuron_po.errors import Interrupted, Refused
+from neuron_po.files import digest_json, home, require_writable
+from neuron_po.job import Job
+from neuron_po.model.adapter import start_values
+from neuron_po.model.blueprint import Blueprint
+from neuron_po.model.network import Network
+from neuron_po.model.probe import require_exact_packing
+from neuron_po.model.weights import Weights
+from neuron_po.objectives import objective_for
+from neuron_po.reports import terminal
+from neuron_po.reports.runs import RunView
+from neuron_po.reports.trackers import tracking
+from neuron_po.training import checkpoints, planning
+from neuron_po.training.compiling import Graphs
+from neuron_po.training.folder import SCORES, RunFolder
+from neuron_po.training.history import History
+from neuron_po.training.identity import RunRecord, identify, model_digests, with_kept_adapter
+from neuron_po.training.loop import Loop, OnLog, timing
+from neuron_po.training.outputs import Outputs
+from neuron_po.training.passes import Passes
+from neuron_po.training.programs import Programs
+from neuron_po.training.reference import ReferenceScores, read_scores
+from neuron_po.training.setup import Kept, Setup, prepare, traced_code
+from neuron_po.training.signals import StopRequest, handling
+from neuron_po.training.steps import Steps
+
+
+@dataclass
+class Model:
+    """A model that is ready to load."""
+
+    blueprint: Blueprint
+    weights: Weights
+    start: Tensor
+
+    @classmethod
+    def open(cls, setup: Setup, blueprint: Blueprint, ranks: Ranks) -> "Model":
+        weights = Weights(blueprint.source, blueprint.prefix)
+        weights.require(blueprint.stored_shapes())
+        if not blueprint.shardable and ranks.leads:
+            require_exact_packing(blueprint, weights, setup.job.shape[1])
+        return cls(blueprint, weights, start_values(blueprint, weights, setup.job.train.seed))
+
+    def load(self, setup: Setup, backend: Backend, ranks: Ranks, trains: bool) -> Passes:
+        job = setup.job
+        network = Network(self.blueprint, backend, self.weights, trains and job.train.gradient_checkpointing)
+        return Passes(Programs(job, network, objective_for(job), self.start, trains), setup.packer, ranks)
+
+
+def train(
+    job: Job,
+    ranks: Ranks,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    on_log: OnLog | None = None,
+    require_cache: bool = False,
+    overwrite: bool = False,
+    command: str | None = None,
+) -> dict[str, Any]:
+    folder, stop = RunFolder(job.output_dir), StopRequest(command)
+    with handling(stop), ExitStack() as stack:
+        record = None
+        if ranks.leads:
+            stack.enter_context(folder.locked())
+            _require_inputs_are_safe(job, folder)
+            record = None if overwrite else RunRecord.read(folder.path)
+        if ranks.leads_node:
+            require_writable(home(), "NEURON_PO_HOME")
+        shared = ranks.share(record and asdict(record))
+        record = shared and RunRecord(Kept(**shared["kept"]), shared["identity"], shared["finished"])
+        run = _Run(with_kept_adapter(job, folder.path) if record else job, ranks, folder, record, stop)
+        run.check(train_dataset, eval_dataset)
+        if record and record.finished:
+            console.say(f"The run in {folder.path} is already finished. To start again, add --overwrite.")
+        else:
+            run.go(require_cache, on_log, stack)
+    view = RunView.read(folder.path) if ranks.leads else None
+    return ranks.share(view and {"state": view.state, "insights": view.insights})
+
+
+def _require_inputs_are_safe(job: Job, folder: RunFolder) -> None:
+    folder.require_no_strangers()
+    reference = job.reference.model_dump() if job.reference else {}
+    inputs = {"model": job.model, "adapter": job.adapter} | {
+        f"reference.{key}": path for key, path in reference.items()
+    }
+    for key, path in inputs.items():
+        if path and Path(path).is_absolute() and folder.holds(path):
+            raise Refused(
+                f"{key}: {path} is an output in output_dir, which this run would replace. Choose another output_dir."
+            )
+
+
+class _Run:
+    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, record: RunRecord | None, stop: StopRequest) -> None:
+        self.job, self.ranks, self.folder, self.previous, self.stop = job, ranks, folder, record, stop
+        self.spent = History()
+
+    def check(self, train_dataset: Any, eval_dataset: Any) -> None:
+        """Nothing in the folder is touched until this has passed."""
+        job, ranks, previous = self.job, self.ranks, self.previous
+        with timing(self.spent, "load"):
+            self.setup = setup = prepare(job, previous.kept if previous else None)
+            # Nodes may disagree on the date, at midnight or by time zone.
+            setup.chat.date = setup.kept.date = ranks.share(setup.kept.date)
+            examples = setup.load_examples(train_dataset, eval_dataset)
+            planning.require_trainable(setup, examples)
+            self.schedule = Schedule(examples)
+            self.policy = Model.open(setup, setup.blueprint, ranks)
+            self.separate = Model.open(setup, setup.reference, ranks) if setup.reference else None
+            models = [model for model in (self.policy, self.separate) if model and ranks.leads]
+            policy, *others = ranks.share([model_digests(model.blueprint, model.weights) for model in models])
+            identity = json.loads(json.dumps(identify(setup, examples, policy, others[0] if others else None)))
+            if ranks.share(identity) != identity:
+                raise Refused(f"Rank {ranks.rank} was given another job or other data than rank 0.")
+        if previous:
+            previous.require_same(identity, self.folder.path)
+        self.record = RunRecord(setup.kept, identity)
+
+    def go(self, require_cache: bool, on_log: OnLog | None, stack: ExitStack) -> None:
+        job, setup, ranks = self.job, self.setup, self.ranks
+        graphs = Graphs(setup, ranks, require_cache)
+        graphs.require_writable()
+        data = planning.describe_data(setup, self.schedule) if ranks.leads_node else {}
+        self.outputs = outputs = Outputs(setup, self.folder, self.schedule, self.policy.weights, data)
+        if ranks.leads_node:
+            terminal.header(
+                planning.describe_run(setup) | data | {"cache": graphs.state, "will_compile": not graphs.hit}
+            )
+            planning.warn_before_training(setup, self.schedule, data, self.policy.weights)
+        if ranks.leads:
+            outputs.require_space()
+        checkpoint = self._restore() if self.previous else None
+        history = checkpoint.history if checkpoint else History()
+        history.spend("load", self.spent.seconds["load"])
+        backend = stack.enter_context(graphs.device())
+        if ranks.leads:
+            outputs.begin(self.record, fresh=self.previous is None)
+        passes, reference = self._load_and_score_reference(backend, graphs, history)
+        if checkpoint:
+            passes.programs.load(checkpoint.adapter, (checkpoint.mean, checkpoint.square))
+        passes.programs.objective.prepare(self.schedule.examples.values[self.schedule.examples.train])
+        listeners = [stack.enter_context(tracking(job, history.step)), *filter(None, [on_log])] if ranks.leads else []
+        best, checkpoint = checkpoint.best if checkpoint else None, None
+        self.stop.deferred = True
+        adapter = Loop(Steps(self.schedule, passes, reference), outputs, history, best, self.stop, listeners).run()
+        if ranks.leads:
+            outputs.finish(self.record, history, adapter)
+        graphs.settle()
+        ranks.barrier()
+
+    def _restore(self) -> checkpoints.Checkpoint | None:
+        """The first rank reads it and sends it, as other nodes may not see the folder."""
+        ranks = self.ranks
+        path = checkpoints.newest(self.folder) if ranks.leads else None
+        own = checkpoints.load(path, self.setup.blueprint) if path else None
+        if not (history := ranks.share(own and asdict(own.history))):
+            return None
+        console.say(f"Resuming after step {history['step']} of {self.schedule.steps}.")
+        flats = (own.adapter, own.mean, own.square) if own else (None,) * 3
+        adapter, mean, square = (
+            torch.tensor(ranks.share_array(None if flat is None else flat.numpy())) for flat in flats
+        )
+        return checkpoints.Checkpoint(History(**history), adapter, mean, square, own.best if own else None)
+
+    def _load_and_score_reference(
+        self, backend: Backend, graphs: Graphs, history: History
+    ) -> tuple[Passes, ReferenceScores | None]:
+        reference = ReferenceScores(self.schedule) if self.job.needs_reference else None
+        wanted = reference is not None and not self._recall(reference)
+        if self.separate and reference and (wanted or not graphs.hit):
+            passes = self._load(self.separate, backend, history)
+            graphs.check()
+            if wanted:
+                self._score_reference(reference, self.separate, passes, history)
+            del passes
+            gc.collect()
+        passes = self._load(self.policy, backend, history)
+        with timing(history, "compile"):
+            graphs.settle()
+        if reference and wanted and not self.separate:
+            self._score_reference(reference, self.policy, passes, history)
+        return passes, reference
+
+    def _load(self, model: Model, backend: Backend, history: History) -> Passes:
+        self.stop.deferred = False
+        with timing(history, "load"):
+            passes = model.load(self.setup, backend, self.ranks, trains=model is self.policy)
+        if self.setup.choice.compiles:
+            with timing(history, "compile"):
+                passes.programs.warm_up()
+        return passes
+
+    def _recall(self, reference: ReferenceScores) -> bool:
+        stored = self.ranks.share_array(read_scores(self.folder.path / SCORES) if self.ranks.leads else None)
+        if stored.size == reference.values.size:
+            reference.values = stored.reshape(reference.values.shape)
+        return stored.size == reference.values.size
+
+    def _score_reference(self, reference: ReferenceScores, model: Model, passes: Passes, history: History) -> None:
+        def may_stop() -> None:
+            if self.ranks.sum([self.stop.asked])[0]:
+                raise Interrupted(f"Stopped in the reference pass; the scores so far are kept. {self.stop.resume}")
+
+        self.stop.deferred = True
+        with timing(history, "reference"):
+            reused = reference.compute(passes, self._scoring_context(model), may_stop)
+        if reused:
+            console.say(f"Reference scores: {reused} of {len(reference.values)} were stored already.")
+        if self.ranks.leads:
+            self.outputs.keep_reference(reference.values)
+
+    def _scoring_context(self, model: Model) -> str:
+        """All but the token ids that moves a score's last bits."""
+        setup, identity, sites = self.setup, self.record.identity, model.blueprint.sites
+        # A new LoRA adds exactly nothing, so its seed, rank and alpha do not count. Token rows do.
+        start = (
+            model.start
+            if model.blueprint.adapter
+            else model.start[sum(site.rank * (site.inputs + site.outputs) for site in sites) :]
+        )
+        return digest_json(
+            [
+                identity["reference"] or [identity["model"], identity["adapter"]],
+                [xxhash.xxh3_128_hexdigest(start.numpy().tobytes()), model.blueprint.tokens, identity["loss.ld_alpha"]],
+                [setup.choice.name, setup.choice.precision, setup.job.shape, asdict(setup.layout), setup.job.replay],
+                [setup.compiler and setup.compiler.identity(), installed("torch"), installed("transformers")],
+                [traced_code(), torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()],
+            ]
+        )

@@ -1,0 +1,41 @@
+"""SIGTERM and Ctrl-C: the first asks all ranks to save and stop, and a second ends them at once."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from neuron_po.errors import Interrupted
+
+
+@contextmanager
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Only the main thread may set handlers; from another, the caller's stay."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+class StopRequest:
+    def __init__(self, command: str | None) -> None:
+        self.asked = False
+        self.deferred = False
+        """Whether there is work to save. Until then a signal stops the process where it stands."""
+        self.resume = f"Resume with: {command}" if command else "Run the same job again to resume."
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        if self.asked:
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        self.asked = True
+        if not self.deferred:
+            raise Interrupted(f"Stopped while loading. {self.resume}")
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            # The console takes a lock that the interrupted code may hold.
+            os.write(2, b"Stopping after this step. A second signal stops at once.\n")
