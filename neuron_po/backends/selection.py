@@ -102,6 +102,11 @@ def _fast_at_bfloat16(name: str) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def keep_libraries_off_xla() -> None:
+    """accelerate and transformers would import torch-xla, which reads its settings before we have made them."""
+    os.environ["USE_TORCH_XLA"] = "0"
+
+
 def host_device() -> str:
     """Where plain transformers code, such as sampling, runs without compiling."""
     import torch

@@ -17,7 +17,7 @@ from typing import Any
 
 from neuron_po import console, errors
 from neuron_po.backends.layout import is_a_rank, worlds
-from neuron_po.backends.selection import choose_backend
+from neuron_po.backends.selection import choose_backend, keep_libraries_off_xla
 from neuron_po.files import read_json, write_json
 from neuron_po.job import Job, load_job
 from neuron_po.training.signals import handling
@@ -34,6 +34,7 @@ def claim_process() -> None:
     global process_is_ours
     process_is_ours = True
     console.quiet_libraries()
+    keep_libraries_off_xla()
     # Importing torch and transformers makes millions of objects, and the default would scan them again and again.
     gc.set_threshold(200_000)
 
@@ -62,6 +63,7 @@ def _command_line() -> str:
 def _run_here(command: str, job: Job, arguments: dict[str, Any]) -> dict[str, Any]:
     from neuron_po.backends.ranks import Ranks
 
+    keep_libraries_off_xla()
     function = getattr(importlib.import_module(f"neuron_po.training.{_MODULES[command]}"), command)
     ranks = Ranks()
     with ranks.together():

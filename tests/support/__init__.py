@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, a plain implementation, and real processes."""

@@ -1,0 +1,105 @@
+"""The command line in real processes, forked from a server that has done the slow imports once."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 300
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def _child(function, arguments, environment, folder, output, before):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_APPEND), descriptor)
+    if before:
+        before()
+    function(*arguments)
+
+
+def _main(*words):
+    from neuron_po import cli
+
+    sys.argv, cli.LINGER_SECONDS = ["neuron-po", *words], 0
+    cli.main()
+
+
+class Running:
+    """One process or, with `ranks`, as many as torchrun would start. `before` runs first in each."""
+
+    def __init__(self, function, arguments, ranks=0, env=None, before=None, per_node=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._output = Path(self._folder.name) / "std"
+        for name in (".out", ".err"):
+            self._output.with_suffix(name).touch()
+        per_node = per_node or ranks
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node}
+        places = [shared | {"RANK": rank, "LOCAL_RANK": rank % per_node} for rank in range(ranks)] or [{}]
+        os.environ["PYTHONPATH"] = str(ROOT)
+        self.processes = []
+        for place in places:
+            environment = dict(os.environ) | {key: str(value) for key, value in (place | (env or {})).items()}
+            self.processes.append(_CONTEXT.Process(target=_child, args=(function, arguments, environment, os.getcwd(), self._output, before)))
+            self.processes[-1].start()
+
+    @property
+    def out(self):
+        return self._output.with_suffix(".out").read_text()
+
+    @property
+    def err(self):
+        return self._output.with_suffix(".err").read_text()
+
+    def wait(self, status=0):
+        """`status` None accepts any."""
+        deadline = time.monotonic() + TIMEOUT
+        for process in self.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        self.statuses = [process.exitcode for process in self.processes]
+        for process in self.processes:
+            process.kill()
+        assert None not in self.statuses and (status is None or set(self.statuses) == {status}), (self.statuses, self.err)
+        return self
+
+    def json(self):
+        return json.loads(self.out)
+
+
+def job_file(job):
+    with tempfile.NamedTemporaryFile("w", suffix=".json", dir=".", delete=False) as file:
+        json.dump(job, file)
+    return file.name
+
+
+def start(*words, **options):
+    """A dict among the words is written to a job file."""
+    return Running(_main, [job_file(word) if isinstance(word, dict) else str(word) for word in words], **options)
+
+
+def cli(*words, status=0, **options):
+    return start(*words, **options).wait(status)
+
+
+def call(function, *arguments, **options):
+    return Running(function, arguments, **options).wait()

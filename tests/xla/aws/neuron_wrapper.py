@@ -1,0 +1,53 @@
+"""A stand-in for what AWS's wrapper does with each new graph, over real torch-xla on its CPU plugin."""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import neuronxcc
+
+
+def cache_folder():
+    return Path(os.environ["NEURON_COMPILE_CACHE_URL"]) / f"neuronxcc-{neuronxcc.__version__}"
+
+
+def compile_module(module):
+    lock = module / "model.hlo_module.pb.lock"
+    assert not lock.exists(), "the real wrapper would wait for ever"
+    lock.touch()
+    result = subprocess.run(["neuronx-cc", "compile", module], capture_output=True, text=True)
+    if result.returncode:
+        (module / "model.log").write_text(result.stdout)
+    else:
+        (module / "model.done").touch()
+    lock.unlink()
+    return result.returncode == 0
+
+
+def meet(graph):
+    flags = json.dumps(["--target=trn1", *shlex.split(os.environ["NEURON_CC_FLAGS"])])
+    module = cache_folder() / f"MODULE_{int(graph[:15], 16)}+{hashlib.md5(flags.encode()).hexdigest()[:8]}"
+    if (module / "model.done").exists():
+        return
+    module.mkdir(parents=True, exist_ok=True)
+    (module / "model.hlo_module.pb").write_text(graph)
+    (module / "compile_flags.json").write_text(flags)
+    if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1" and ((module / "model.log").exists() or not compile_module(module)):
+        raise RuntimeError(f"Failed compilation of {module.name}")
+
+
+def install():
+    """The plugin names a file after each graph that it compiles, which shows the graphs that a sync met."""
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = seen = tempfile.mkdtemp(dir=".")
+    import torch_xla
+
+    def sync(real=torch_xla.sync):
+        real()
+        for graph in os.listdir(seen):
+            meet(graph)
+
+    torch_xla.sync, torch_xla.runtime.device_type = sync, lambda: "NEURON"

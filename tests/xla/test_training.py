@@ -1,0 +1,131 @@
+"""Training on real torch-xla, with its CPU plugin."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+
+import neuron_po
+from tests.support import plain, tiny
+from tests.support.plain import Curve
+from tests.support.processes import cli
+from tests.xla.tracing import logged_graphs
+
+
+def on_xla(job, *words, **options):
+    cli("train", job, "backend=xla", "--overwrite", *words, **options)
+    return Curve.of_run(job["output_dir"])
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+@pytest.mark.parametrize("mode", ["functional", "in place", "replay"])
+def test_four_steps_match_the_plain_implementation(job, zoo, objective, mode):
+    made = job(objective, adapter=zoo.adapter(zoo.model()), train__weight_decay=0.1, replay=mode == "replay")
+    on_xla(made, env={"XLA_DISABLE_FUNCTIONALIZATION": int(mode == "in place")}).assert_close(plain.train(made))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_matches(job, zoo, family):
+    model = zoo.model(family)
+    made = job(model=model, adapter=zoo.adapter(model), shape=[2, 48])
+    on_xla(made).assert_close(plain.train(made))
+
+
+@pytest.mark.parametrize(
+    ("objective", "changes"),
+    [
+        ("sft", {"dataset__chat_template": "phi_3"}),
+        ("reward", {"loss__center_rewards_coefficient": 0.1}),
+        ("dpo", {"loss__type": ["ipo", "orpo", "discopop", "hinge", "exo_pair"], "loss__ld_alpha": 0.5}),
+    ],
+)
+def test_other_objectives_match_the_cpu(job, objective, changes):
+    made = job(objective, **changes, shape=[1, 128])
+    neuron_po.train(made)
+    expected = Curve.of_run("run")
+    on_xla(made).assert_close(expected)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_a_run_executes_three_graphs_all_precompiled_B03_to_B09_B12_B22(job, tmp_path, objective):
+    bare = tmp_path / "no-weights"
+    shutil.copytree(job()["model"], bare, ignore=shutil.ignore_patterns("*.safetensors"))
+    made = job(objective, backend="xla")
+    result = cli("precompile", made, "dataset.train=absent.jsonl", f"model={bare}", "--json", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "before"}).json()
+    assert (result["graphs"], result["compiled"]) == (3, 3)
+    assert not (tmp_path / "run").exists() and not (tmp_path / "home" / "scores").exists()
+    other = job(objective, backend="xla", dataset__train=tiny.rows(objective, 19, seed=7), dataset__eval=0.25)
+    changes = "loss.beta=1", "train.learning_rate=1e-3", "train.seed=1", "lora.alpha=4", "train.warmup_ratio=0.3", "train.save_steps=1"
+    cli("train", other, *changes, "train.eval_steps=2", "--require-cache", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "after"})
+    ran = logged_graphs(tmp_path / "after")
+    assert len(ran) > 12 and len(set(ran)) == 3 and set(ran) == set(logged_graphs(tmp_path / "before"))
+    assert cli("precompile", made, "--json").json() == result | {"compiled": 0}
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_checkpointing_changes_no_number_and_keeps_three_graphs(job, zoo, tmp_path, dropout):
+    made = job(adapter=zoo.adapter(zoo.model()), lora__dropout=dropout)
+    expected = on_xla(made)
+    on_xla(made, "train.gradient_checkpointing=true", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "log"}).assert_close(expected)
+    assert len(set(logged_graphs(tmp_path / "log"))) == 3
+
+
+def test_replay_with_checkpointing_matches_tracing(job, zoo):
+    made = job(adapter=zoo.adapter(zoo.model()), train__gradient_checkpointing=True)
+    expected = on_xla(made)
+    cli("precompile", made, "backend=xla", "replay=true")
+    on_xla(made, "replay=true", "--require-cache").assert_close(expected, 1e-6)
+
+
+def test_a_separate_reference_adds_one_graph(job, zoo):
+    made = job(backend="xla", reference={"model": zoo.model("qwen3")})
+    assert cli("precompile", made, "--json").json()["graphs"] == 4
+    assert on_xla(made, "--require-cache").losses[0] != pytest.approx(math.log(2), abs=1e-3)
+
+
+def test_train_fills_a_cold_cache_and_require_cache_refuses_one_B10(job):
+    made = job(backend="xla")
+    assert "holds no record" in cli("train", made, "--require-cache", status=2).err
+    assert "Compiling now" in cli("train", made).err
+    assert neuron_po.plan(made)["cached"]
+    refusal = cli("train", made, "shape=[1,128]", "--require-cache", "--overwrite", status=2).err
+    assert "cached at shape [1,64]; you asked for [1,128]" in refusal
+    assert Path("run/adapter").is_dir()
+
+
+def test_require_cache_fails_on_a_graph_outside_the_manifest(job):
+    made = job(backend="xla")
+    cli("precompile", made)
+    assert "outside the manifest" in cli("train", made, "--require-cache", status=1, before=change_the_loss).err
+
+
+def change_the_loss():
+    from neuron_po.objectives.dpo import PAIR_LOSSES
+
+    PAIR_LOSSES["sigmoid"] = PAIR_LOSSES["hinge"]
+
+
+def test_several_ranks_on_the_cpu_plugin_are_refused(job):
+    assert "silently drops all-reduces" in cli("train", job(backend="xla"), ranks=2, status=2).err
+
+
+def test_a_run_from_two_cpu_ranks_finishes_on_xla(job, zoo):
+    made = job("kto", adapter=zoo.adapter(zoo.model()), train__save_steps=2)
+    cli("train", made, "tensor_parallel_size=2", ranks=2)
+    expected = Curve.of_run("run")
+    tiny.rewind("run", 2)
+    assert "Resuming after step 2" in cli("train", made, "backend=xla").err
+    Curve.of_run("run").assert_close(expected)
+
+
+def test_python_callers_get_a_process_of_its_own(job):
+    logged = []
+    result = neuron_po.train(job(backend="xla"), Dataset.from_list(tiny.rows(count=8)), on_log=logged.append)
+    assert result.steps == 2 and logged == result.log_history[:-1]
+
+
+def test_the_self_test_compares_tracing_and_replay_with_the_cpu():
+    cases = cli("doctor", "--self-test", "--backend", "xla", "--json").json()["self_test"]
+    assert [("replay" in case["case"], case["passed"]) for case in cases] == [(False, True), (True, True)]
