@@ -86,7 +86,8 @@ def precompile(
     push: Annotated[bool, typer.Option("--push", help="Then push the graphs to cache_remote.")] = False,
 ) -> None:
     """Fill the compile cache. Needs no data and no weights."""
-    result = api.precompile(job, overrides=overrides or (), push=push)
+    with console.native_output_to(2):
+        result = api.precompile(job, overrides=overrides or (), push=push)
     if not _printed_json(result, as_json) and result["key"]:
         _print(f"{result['key']}: {result['graphs']} graphs, {result['compiled']} newly compiled.")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,6 +65,21 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
                 say(f"{label}: {position}/{total}, {left} left")
 
     yield advance
+
+
+@contextmanager
+def native_output_to(descriptor: int | None) -> Iterator[None]:
+    """gloo and the Neuron runtime print to standard output from C++. None discards it."""
+    sys.stdout.flush()
+    saved, target = os.dup(1), os.open(os.devnull, os.O_WRONLY) if descriptor is None else os.dup(descriptor)
+    os.dup2(target, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+        os.close(target)
 
 
 def quiet_libraries() -> None:

@@ -27,10 +27,12 @@ os.environ.update(
 os.environ.pop("NEURON_COMPILE_CACHE_URL", None)
 
 import gc
+import threading
+import uuid
 
 import pytest
 
-from tests.support import tiny
+from tests.support import hub, tiny
 
 gc.set_threshold(200_000)
 
@@ -50,3 +52,26 @@ def zoo(tmp_path_factory):
 def job(zoo, tmp_path):
     """Make a job on a tiny Llama. Keywords are overrides, with `__` for a dot."""
     return lambda type="dpo", **changes: tiny.job(zoo, tmp_path, type, **changes)
+
+
+@pytest.fixture(params=["folder", "s3", "hub"])
+def remote(request, tmp_path, monkeypatch):
+    """An empty place to share a cache through. The servers are on loopback."""
+    if request.param == "folder":
+        yield str(tmp_path / "remote")
+    elif request.param == "s3":
+        import boto3
+        from moto.server import ThreadedMotoServer
+
+        server, bucket = ThreadedMotoServer("127.0.0.1", 0, verbose=False), uuid.uuid4().hex
+        server.start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+        boto3.client("s3").create_bucket(Bucket=bucket)
+        yield f"s3://{bucket}/graphs"
+        server.stop()
+    else:
+        with hub.make_server() as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+            yield f"hf://{hub.REPO}"
+            server.shutdown()

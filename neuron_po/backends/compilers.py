@@ -20,6 +20,11 @@ _NEURON_FLAGS = ("--model-type=transformer", "--auto-cast=none", "--enable-mixed
 _WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False, "--retry_failed_compilation": False}
 
 
+def _variable(name: str) -> str:
+    """Without the flag that importing torch-xla adds, so that the key does not depend on who imported it."""
+    return os.environ.get(name, "").replace("--xla_cpu_enable_fast_math=false", "").strip()
+
+
 class Compiler:
     name: str
     package: str
@@ -43,7 +48,7 @@ class Compiler:
             "compiler": self.name,
             "compiler_version": self.version(self.package),
             "libraries": {package: self.version(package) for package in self.libraries},
-            "environment": {name: os.environ[name] for name in self.variables if name in os.environ},
+            "environment": {name: value for name in self.variables if (value := _variable(name))},
         }
 
     def environment(self, root: Path, extracting: bool) -> dict[str, str]:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 
+from neuron_po import console
 from neuron_po.backends.layout import Layout, Mesh
 from neuron_po.backends.ranks import TIMEOUT, Ranks
 from neuron_po.backends.selection import Choice
@@ -52,9 +53,10 @@ class Backend:
             getattr(torch, name).set_device(ranks.local_rank)
         self.mesh = Mesh.consecutive(ranks.rank, layout)
         if layout.world > 1:
-            self._join(ranks, _COLLECTIVES[name])
-            if layout.tensor > 1:
-                self._tensor_group = dist.new_subgroups_by_enumeration(self.mesh.tensor_groups, timeout=TIMEOUT)[0]
+            with console.native_output_to(None if name == "cpu" else 2):
+                self._join(ranks, _COLLECTIVES[name])
+                if layout.tensor > 1:
+                    self._tensor_group = dist.new_subgroups_by_enumeration(self.mesh.tensor_groups, timeout=TIMEOUT)[0]
 
     def _join(self, ranks: Ranks, collectives: str) -> None:
         if not dist.is_initialized():

@@ -35,7 +35,8 @@ class Ranks:
             store = next(dist.rendezvous("env://", timeout=TIMEOUT))[0]
             prefix = f"neuron-po/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
             self.store = dist.PrefixStore(prefix, store)
-            self._group = dist.ProcessGroupGloo(dist.PrefixStore("host", self.store), self.rank, self.world, TIMEOUT)
+            with console.native_output_to(None):
+                self._group = dist.ProcessGroupGloo(dist.PrefixStore("host", self.store), self.rank, self.world, TIMEOUT)
 
     @property
     def leads(self) -> bool:

@@ -1,5 +1,6 @@
 """Places that a team shares a cache through. Each mirrors the root's layout, as optimum-neuron's Hub repos do."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -79,7 +80,7 @@ class Hub:
     def __init__(self, repo: str) -> None:
         from huggingface_hub import HfApi
 
-        self.api, self.repo = HfApi(), repo.strip("/")
+        self.api, self.repo = HfApi(os.environ.get("HF_ENDPOINT")), repo.strip("/")
 
     def _list(self, folder: str, files: bool) -> list[str]:
         from huggingface_hub.errors import EntryNotFoundError

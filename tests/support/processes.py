@@ -79,7 +79,7 @@ class Running:
         self.statuses = [process.exitcode for process in self.processes]
         for process in self.processes:
             process.kill()
-        assert None not in self.statuses and (status is None or set(self.statuses) == {status}), (self.statuses, self.err)
+        assert None not in self.statuses and (status is None or set(self.statuses) == {status}), f"{self.statuses}\n{self.err[-3000:]}"
         return self
 
     def json(self):

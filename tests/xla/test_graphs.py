@@ -101,7 +101,7 @@ def classes(zoo, folder):
         ("train.gradient_checkpointing", GRAPH, True, {}),
         ("train.disable_dropout", GRAPH, False, {"model": zoo.model(attention_dropout=0.1)}),
         ("backend", NOTHING, "auto", {"target": "trn1"}),
-        ("target", KEY_ONLY, "trn1", {}),
+        ("target", KEY_ONLY, "trn1", {"world_size": 1}),
         ("replay", KEY_ONLY, True, {}),
         ("compiler_flags", KEY_ONLY, ["-O1"], {"target": "trn1"}),
         ("world_size", GRAPH, 2, {"target": "trn1", "world_size": 1, "tensor_parallel_size": 1}),

@@ -129,3 +129,13 @@ def test_python_callers_get_a_process_of_its_own(job):
 def test_the_self_test_compares_tracing_and_replay_with_the_cpu():
     cases = cli("doctor", "--self-test", "--backend", "xla", "--json").json()["self_test"]
     assert [("replay" in case["case"], case["passed"]) for case in cases] == [(False, True), (True, True)]
+
+
+def test_a_team_compiles_once_and_shares(job, remote):
+    made = job(backend="xla", cache_remote=remote)
+    cli("precompile", made)
+    assert cli("cache", "pull", remote, "--cache-dir", "pulled", "--json").json()["keys"] == [], "pushed unasked"
+    cli("precompile", made, "--push")
+    cli("cache", "pull", remote, "--cache-dir", "pulled")
+    cli("train", made, "cache_dir=pulled", "cache_remote=null", "--require-cache")
+    assert cli("precompile", made, "cache_dir=empty", "--json").json()["compiled"] == 0

@@ -57,13 +57,21 @@ def each_graph(job, look, rank=0):
 def graph_hash(outputs):
     import torch_xla
 
-    return torch_xla._XLAC._get_graph_hash(outputs).hex()
+    return _ending_the_graph(torch_xla._XLAC._get_graph_hash(outputs).hex())
 
 
 def hlo(outputs):
     import torch_xla
 
-    return torch_xla._XLAC._get_xla_tensors_hlo(outputs)
+    return _ending_the_graph(torch_xla._XLAC._get_xla_tensors_hlo(outputs))
+
+
+def _ending_the_graph(result):
+    """Collectives are chained by a token, which only a sync would reset."""
+    import torch_xla
+
+    torch_xla._XLAC._set_all_reduce_token(torch_xla.device(), None)
+    return result
 
 
 def operators(text):

@@ -1,0 +1,22 @@
+"""The examples that a job would train on."""
+
+import neuron_po
+from neuron_po.training.setup import prepare
+
+
+def examples_of(job):
+    return prepare(neuron_po.load_job(job)).load_examples()
+
+
+def ids_of(job):
+    """For each kept example: its prompt, its answers and its value."""
+    examples = examples_of(job)
+    return [(examples[n].prompt.tolist(), [answer.tolist() for answer in examples[n].answers], examples.values[n]) for n in examples.train]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}

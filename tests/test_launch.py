@@ -1,0 +1,94 @@
+"""Real torchrun, our own launcher, and the scripts in launch/."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import neuron_po
+from tests.support.plain import Curve
+from tests.support.processes import ROOT, TIMEOUT, cli, free_port, job_file, start, wait_until
+
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture
+def shuffled(job):
+    made = job("kto", train__shuffle=True, train__num_train_epochs=2)
+    neuron_po.train(made | {"output_dir": "alone"})
+    return job_file(made), Curve.of_run("alone")
+
+
+def test_the_cpu_script_runs_for_real_with_one_voice(shuffled):
+    path, expected = shuffled
+    done = subprocess.run([ROOT / "launch/cpu.sh", path, "tensor_parallel_size=2"], env=os.environ | {"PATH": PATH}, capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode == 0 and done.stderr.count("step 8/8") == done.stdout.count("Adapter:") == 1, done.stderr
+    Curve.of_run("run").assert_close(expected)
+
+
+def test_two_torchrun_nodes_that_share_no_disk(shuffled, tmp_path):
+    (path, expected), port = shuffled, free_port()
+    nodes = [
+        subprocess.Popen(
+            [
+                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1"),
+                *(f"--master_port={port}", "-m", "neuron_po", "train", path, f"output_dir=node-{node}"),
+            ],
+            env=os.environ | {"NEURON_PO_HOME": str(tmp_path / f"home-{node}")},
+        )
+        for node in (0, 1)
+    ]
+    assert [node.wait(TIMEOUT) for node in nodes] == [0, 0]
+    Curve.of_run("node-0").assert_close(expected)
+
+
+@pytest.mark.parametrize("victim", ["launcher", "rank"])
+def test_world_size_starts_its_own_ranks_and_leaves_none_behind(job, victim):
+    running = start("train", job(world_size=2, train__max_steps=100_000))
+    wait_until(lambda: "step      2/" in running.err or not running.processes[0].is_alive())
+    ranks = psutil.Process(running.processes[0].pid).children()
+    assert len(ranks) == 2, running.err
+    if victim == "launcher":
+        os.kill(running.processes[0].pid, signal.SIGINT)
+    else:
+        ranks[1].kill()
+    assert ("Resume with: neuron-po train" if victim == "launcher" else "Rank 1 was killed by SIGKILL") in running.wait(1).err
+    assert not any(rank.is_running() for rank in ranks)
+
+
+def test_ranks_that_were_given_different_jobs_are_refused(job):
+    assert "another job or other data" in cli("train", job(), ranks=2, before=give_each_rank_its_own_beta, status=2).err
+
+
+def give_each_rank_its_own_beta():
+    from neuron_po.job import loading
+
+    real = loading._read
+    loading._read = lambda path: real(path) | {"loss": {"beta": 1 + int(os.environ["RANK"])}}
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "defaults"),
+    [
+        ("cpu.sh", "--standalone --local_addr 127.0.0.1 --nproc_per_node 2", "backend=cpu|target=auto|world_size=auto"),
+        ("trn1.2xlarge.sh", "--nproc_per_node 2", "target=trn1"),
+        ("trn1.32xlarge.sh", "--nproc_per_node 32", "target=trn1"),
+        ("slurm.sh", "--nproc_per_node 32 --nnodes 2 --node_rank 1 --master_addr first --master_port 29500", "target=trn1|world_size=auto"),
+    ],
+)
+def test_each_script_precompiles_then_trains_and_passes_overrides_through(tmp_path, script, options, defaults):
+    stand_ins = {"torchrun": 'IFS="|"; echo "$MALLOC_ARENA_MAX|${FI_PROVIDER:-}|$*"; exit "${FAIL:-0}"', "scontrol": r"printf 'first\nsecond\n'"}
+    for name, body in stand_ins.items():
+        Path(name).write_text(f"#!/bin/bash\n{body}\n")
+        Path(name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{PATH}", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_NODEID": "1"}
+    command = [ROOT / "launch" / script, "my job.yaml", "--overwrite", "shape=[1, 512]"]
+    start, job = f"64|{'efa' * (script == 'slurm.sh')}|{options.replace(' ', '|')}|-m|neuron_po", f"my job.yaml|{defaults}|shape=[1, 512]"
+    lines = [f"{start}|precompile|{job}", f"{start}|train|{job}|--require-cache|--overwrite"]
+    assert subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines() == lines
+    failed = subprocess.run(command, env=environment | {"FAIL": "2"}, capture_output=True, text=True)
+    assert (failed.returncode, failed.stdout.splitlines()) == (2, lines[:1])

@@ -1,0 +1,143 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import neuron_po
+from neuron_po import Refused, RunFailed
+from neuron_po.backends import hardware
+from tests.support import tiny, trn1
+from tests.support.data import ids_of
+from tests.support.processes import ROOT, cli
+
+LLAMAS = {
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32, "tie_word_embeddings": True},
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
+}
+
+
+@pytest.fixture
+def llama(zoo, tmp_path):
+    """A real model's configuration, with no weights."""
+
+    def make(size):
+        folder = shutil.copytree(zoo.model(), tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors"))
+        (folder / "config.json").write_text(json.dumps(LLAMAS[size] | {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}))
+        return str(folder)
+
+    return make
+
+
+def test_counts_and_fill_are_those_of_the_ids(job):
+    made = job(packing=False, train__num_train_epochs=2, shape=[3, 64])
+    plan = cli("plan", made, "--json").json()
+    tokens = sum(len(prompt) + sum(map(len, answers)) for prompt, answers, _ in ids_of(made))
+    assert (plan["examples"], plan["steps"], plan["batches"], plan["key"], plan["cached"]) == (14, 8, 7, None, False)
+    assert plan["fill"] == pytest.approx(tokens / (7 * 3 * 64))
+    assert not Path("run").exists() and not Path("cache").exists()
+
+
+def test_advice_is_an_override_that_raises_the_fill(job):
+    made = job(shape=[1, 1024])
+    before = neuron_po.plan(made)
+    after = neuron_po.plan(made, overrides=[before["advice"].split()[0]])
+    assert after["fill"] > 2 * before["fill"] and after["truncated"] == 0
+    assert "only 10% of token slots hold text. shape=" in cli("train", made | {"shape": [1, 1024]}, "train.max_steps=1").err.replace(f"{before['fill']:.0%}", "10%")
+
+
+def test_likely_mistakes_are_warned_of(job):
+    rows = [row | {"chosen": row["rejected"] + " now"} for row in tiny.rows(count=30)]
+    swapped = rows[1] | {"chosen": rows[1]["rejected"], "rejected": rows[1]["chosen"]}
+    warnings = "\n".join(neuron_po.plan(job(dataset__train=[*rows, rows[0], swapped], dataset__eval=[rows[5]], train__learning_rate=1e-8))["warnings"])
+    for expected in ("earlier one (rows 30)", "swapped (rows 1, 31)", "also in dataset.eval (rows 5)", "longer in 97%", "barely moves"):
+        assert expected in warnings
+    assert neuron_po.plan(job())["warnings"] == []
+
+
+def test_kto_classes_are_checked_A37(job):
+    def warnings(labels, **changes):
+        rows = [row | {"label": label} for row, label in zip(tiny.rows("kto"), labels, strict=False)]
+        return neuron_po.plan(job("kto", dataset__train=rows, **changes))["warnings"]
+
+    assert "every example is desirable" in warnings([1, 1, 1])[0]
+    assert "undesirable_weight between 2.26 and 3," in warnings([1, 1, 1, 0])[0]
+    assert warnings([1, 1, 1, 0], loss__undesirable_weight="auto") == warnings([1, 1, 1, 0], loss__undesirable_weight=2.5) == []
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_shown_examples_mark_scored_tokens_and_cuts_and_stay_text(job, colour):
+    row = {"prompt": "a" + " cat" * 60 + "[bold]\x1b[2J", "chosen": " yes", "rejected": " no"}
+    text = cli("plan", job(dataset__train=[row]), "--show", 1, env={"FORCE_COLOR": 1, "TERM": "xterm"} if colour else {}).out
+    assert "[[ yes<|im_end|>]]" in text and " tokens cut>" in text and "[bold]\\x1b[2J" in text
+    assert ("\x1b[32m" in text) == colour and "\x1b[2J" not in text and len(text.splitlines()) < 40
+
+
+def test_the_shipped_jobs_fit_their_instances_B16_B26(job, llama):
+    data = f"dataset.train={job()['dataset']['train']}"
+    small = neuron_po.plan(ROOT / "launch/llama-3.2-1b.yaml", overrides=[f"model={llama('1B')}", data])
+    large = neuron_po.plan(ROOT / "launch/llama-3.1-8b.yaml", overrides=[f"model={llama('8B')}", data])
+    assert (small["instance"], small["trainable_parameters"]) == ("trn1.2xlarge", 11_272_192)
+    assert (large["instance"], large["tensor_parallel_size"], large["trainable_parameters"]) == ("trn1.32xlarge", 8, 41_943_040)
+    assert large["memory"]["weights"] == pytest.approx(2 * 8.03e9 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(("world", "batch", "tensor"), [(2, 32, 1), (2, 8, 2), (32, 32, 8), (32, 16, 32), (32, 256, 1), (64, 64, 8)])
+def test_auto_takes_the_least_tensor_size_that_keeps_ranks_fed(job, world, batch, tensor):
+    assert neuron_po.plan(job(backend="auto", target="trn1", world_size=world, train__batch_size=batch))["tensor_parallel_size"] == tensor
+
+
+def test_a_job_that_cannot_fit_is_refused_with_settings_that_do_B16(job, llama):
+    made = job(model=llama("8B"), backend="auto", target="trn1", precision="auto", world_size=2, shape=[1, 2048])
+    with pytest.raises(Refused, match="would fit") as refusal:
+        neuron_po.plan(made)
+    remedies = str(refusal.value).splitlines()[1:]
+    assert len(remedies) == 3
+    for line in remedies:
+        assert neuron_po.plan(made, overrides=line.partition("(")[0].split())["memory"]["total"] < 16 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"world_size": 4}, "runs 1, 2, 8, 32 workers"),
+        ({"world_size": 48}, "whole nodes of 32"),
+        ({"world_size": 32, "tensor_parallel_size": 16}, "can run 1, 2, 4, 8, 32, not 16"),
+        ({"compile": True}, "does not use torch.compile"),
+        ({"backend": "cpu"}, "needs backend xla"),
+    ],
+)
+def test_what_a_trn1_cannot_run_is_refused_with_what_it_can(job, changes, message):
+    with pytest.raises(Refused, match=message):
+        neuron_po.plan(job(backend="auto", target="trn1") | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"target": "trn1", "backend": "auto"}, "has no trn1 devices"),
+        ({"backend": "neuron"}, "has no trn2 devices"),
+        ({"backend": "cuda"}, "no CUDA device"),
+        ({"replay": True}, "only the xla backend"),
+        ({"compiler_flags": ["-O1"]}, "for neuronx-cc"),
+        ({"train__eval_steps": 1}, "nothing to evaluate on"),
+        ({"lora__target_modules": ["q_proj", "nope"]}, "no layer 'nope'"),
+        ({"lora__target_modules": ["lm_head"]}, "LoRA on lm_head is not supported"),
+    ],
+)
+def test_what_this_machine_or_model_will_not_do_is_refused_A36(job, changes, message):
+    with pytest.raises(Refused, match=message):
+        neuron_po.train(job(**changes))
+
+
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [({}, "not installed"), ({"torch-neuronx": "1.0"}, "placeholder"), (dict.fromkeys(hardware.AWS_PACKAGES, "2.14.3.0.1234"), "another chip")],
+)
+def test_neuron_devices_with_a_broken_stack_are_an_error_and_doctor_says_why(job, tmp_path, monkeypatch, versions, message):
+    monkeypatch.setattr(hardware, "ROOT", trn1.machine(tmp_path / "machine", versions=versions))
+    monkeypatch.syspath_prepend(hardware.ROOT)
+    with pytest.raises(RunFailed, match=message):
+        neuron_po.train(job(backend="auto"))
+    assert message in neuron_po.doctor()["checks"][1]["remedy"]
+    assert neuron_po.plan(job(backend="auto"))["instance"] == "trn1.2xlarge"
