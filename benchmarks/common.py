@@ -34,6 +34,14 @@ def short_enough(path: Path, count: int) -> list[dict[str, Any]]:
     return [{"prompt": one.prompt, "chosen": one.answers[0], "rejected": one.answers[1]} for one in records]
 
 
+def write_config(config: dict[str, Any], folder: str) -> None:
+    """A model's folder with no weights yet. The tokenizer is SmolLM2's, whatever the model."""
+    from transformers import AutoTokenizer
+
+    (Path(folder) / "config.json").write_text(json.dumps({key: value for key, value in config.items() if key != "neuron"}))
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+
 def run_command(*words: object, env: dict[str, str] | None = None) -> tuple[str, int]:
     """A command's standard output, and its peak resident memory in bytes."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:

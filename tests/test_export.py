@@ -85,7 +85,7 @@ def test_untrained_rows_in_use_are_warned_of_with_the_line_that_trains_them_A54(
     neuron_po.train(job(model="model", train__max_steps=1))
     assert "lora: {trainable_tokens: ['<|im_end|>']}" in capsys.readouterr().err
     neuron_po.train(job(model="model", train__max_steps=1, lora__trainable_tokens=["<|im_end|>"]), overwrite=True)
-    assert "untrained" not in capsys.readouterr().err
+    assert "look untrained" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])

@@ -3,9 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 import neuron_po
-from neuron_po import Refused, RunFailed
+from neuron_po import Refused, RunFailed, console
 from neuron_po.backends import hardware
 from tests.support import tiny, trn1
 from tests.support.data import ids_of
@@ -43,7 +44,7 @@ def test_advice_is_an_override_that_raises_the_fill(job):
     before = neuron_po.plan(made)
     after = neuron_po.plan(made, overrides=[before["advice"].split()[0]])
     assert after["fill"] > 2 * before["fill"] and after["truncated"] == 0
-    assert "only 10% of token slots hold text. shape=" in cli("train", made | {"shape": [1, 1024]}, "train.max_steps=1").err.replace(f"{before['fill']:.0%}", "10%")
+    assert f"only {before['fill']:.0%} of token slots hold text. shape=" in cli("train", made, "train.max_steps=1").err
 
 
 def test_likely_mistakes_are_warned_of(job):
@@ -65,10 +66,14 @@ def test_kto_classes_are_checked_A37(job):
     assert warnings([1, 1, 1, 0], loss__undesirable_weight="auto") == warnings([1, 1, 1, 0], loss__undesirable_weight=2.5) == []
 
 
+def use_colour():
+    console.out = Console(force_terminal=True, color_system="standard", no_color=False, markup=False, highlight=False)
+
+
 @pytest.mark.parametrize("colour", [False, True])
 def test_shown_examples_mark_scored_tokens_and_cuts_and_stay_text(job, colour):
     row = {"prompt": "a" + " cat" * 60 + "[bold]\x1b[2J", "chosen": " yes", "rejected": " no"}
-    text = cli("plan", job(dataset__train=[row]), "--show", 1, env={"FORCE_COLOR": 1, "TERM": "xterm"} if colour else {}).out
+    text = cli("plan", job(dataset__train=[row]), "--show", 1, before=use_colour if colour else None).out
     assert "[[ yes<|im_end|>]]" in text and " tokens cut>" in text and "[bold]\\x1b[2J" in text
     assert ("\x1b[32m" in text) == colour and "\x1b[2J" not in text and len(text.splitlines()) < 40
 

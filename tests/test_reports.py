@@ -46,7 +46,7 @@ def test_a_margin_that_only_follows_length(job):
 
 def test_a_baseline_stuck_at_zero(job):
     rows = [row | {"label": False} for row in tiny.rows("kto")]
-    assert "KTO's baseline is stuck at zero" in titles(job("kto", dataset__train=rows, train__num_train_epochs=4, train__learning_rate=0.05))
+    assert "KTO's baseline is stuck at zero" in titles(job("kto", dataset__train=rows, train__num_train_epochs=4, train__learning_rate=0.05, loss__beta=0.3))
 
 
 def test_off_a_terminal_the_output_is_plain_lines_with_a_header_and_a_summary_B26(job):

@@ -1,6 +1,8 @@
 """Each tracker's own reader gets the metrics back, offline."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,13 +17,8 @@ def from_tensorboard():
 
 
 def from_wandb():
-    from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
-
-    store = DataStore()
-    store.open_for_scan(str(next(Path("run/wandb").glob("offline-*/*.wandb"))))
-    items = [item for data in iter(store.scan_data, None) for item in Record.FromString(data).history.item]
-    return [json.loads(item.value_json) for item in items if "train/loss" in (item.key, *item.nested_key)]
+    command = [sys.executable, "-m", "wandb", "leet", "history", "run/wandb", "--keys", "train/loss"]
+    return [row["train/loss"] for row in json.loads(subprocess.check_output(command))["rows"]]
 
 
 def from_mlflow():

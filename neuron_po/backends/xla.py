@@ -81,7 +81,7 @@ class _Replayed:
         native._xla_warm_up_cache(outputs, [])
         native._clear_pending_irs(str(self.device))
         # As a sync would. Otherwise the next program's first collective waits on this one's last, and drags it in.
-        native._set_all_reduce_token(self.device, None)
+        native._set_all_reduce_token(str(self.device), None)
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.graph is None:

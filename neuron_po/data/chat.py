@@ -1,8 +1,10 @@
 """The job's tokenizer: its chat template, the tokens that it adds and trains, and where answers stop."""
 
 import os
+import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +49,10 @@ class Chat:
                 "The data holds conversations, and there is no chat template to write them with. "
                 f"Set dataset.chat_template to one of {', '.join(TEMPLATE_TOKENS)}, or a Jinja file."
             )
-        today = {"strftime_now": datetime.fromisoformat(self.date).strftime}
         try:
-            return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=ask, **options | today
-            )
+            template = _dated(self.tokenizer.get_chat_template(None, options.get("tools")), self.date)
+            flags = {"chat_template": template, "tokenize": False, "add_generation_prompt": ask}
+            return self.tokenizer.apply_chat_template(turns, **flags, **options)
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template ({self.name}) refuses this conversation: {first_line(error)}") from None
 
@@ -68,6 +69,13 @@ class Chat:
         dated = self.date if "strftime_now" in str(template) else None
         vocabulary = self.tokenizer.backend_tokenizer.to_str()
         return digest_json([vocabulary, self.tokenizer.special_tokens_map, template, dated, self.wraps_text])
+
+
+@cache
+def _dated(template: str, date: str) -> str:
+    """Write the date into a template that asks for today's, so that a run renders alike on any day."""
+    today = datetime.fromisoformat(date)
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(today.strftime(call[2])), template)
 
 
 def load_chat(job: Job, source: str, date: str) -> Chat:

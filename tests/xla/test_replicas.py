@@ -27,7 +27,7 @@ def traced(function, inputs):
     import torch_xla.core.xla_model as xm
 
     outputs = list(function(*inputs))
-    return graph_hash(outputs), xm.get_stablehlo(outputs), torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1]
+    return graph_hash(outputs), xm.get_stablehlo_bytecode(outputs), torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1]
 
 
 def replayed(function, inputs):
@@ -39,7 +39,7 @@ def replayed(function, inputs):
 
     texts, replay = [], _Replayed(function, torch_xla.device())
     with (
-        mock.patch.object(torch_xla._XLAC, "_xla_warm_up_cache", lambda outputs, _: texts.append(xm.get_stablehlo(outputs))),
+        mock.patch.object(torch_xla._XLAC, "_xla_warm_up_cache", lambda outputs, _: texts.append(xm.get_stablehlo_bytecode(outputs))),
         mock.patch.object(torch_xla._XLAC, "_run_cached_graph", lambda _, arguments: arguments),
     ):
         replay(*(torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device) for tensor in inputs))
@@ -54,7 +54,7 @@ def run_as_replicas(graphs):
     from jax.sharding import NamedSharding, PartitionSpec
 
     assert len({one[0] for one in graphs}) == 1, "the ranks traced different graphs"
-    assert "all_reduce" in graphs[0][1]
+    assert b"all_reduce" in graphs[0][1]
     devices = jax.devices("cpu")
     options = backend.get_compile_options(num_replicas=RANKS, num_partitions=1, device_assignment=np.array([[d.id] for d in devices]))
     program = devices[0].client.compile_and_load(graphs[0][1], devices, options)

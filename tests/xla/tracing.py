@@ -70,7 +70,7 @@ def _ending_the_graph(result):
     """Collectives are chained by a token, which only a sync would reset."""
     import torch_xla
 
-    torch_xla._XLAC._set_all_reduce_token(torch_xla.device(), None)
+    torch_xla._XLAC._set_all_reduce_token(str(torch_xla.device()), None)
     return result
 
 

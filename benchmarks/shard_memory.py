@@ -1,0 +1,74 @@
+"""Load a random model by shard on two ranks, and take a step: `python -m benchmarks.shard_memory CONFIG_JSON`."""
+
+import json
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+import neuron_po
+from benchmarks.common import MIB, memory_field, run_command, write_config
+from neuron_po.backends.eager import Backend
+from neuron_po.backends.layout import is_a_rank
+from neuron_po.backends.ranks import Ranks
+from neuron_po.data.batches import build_batch
+from neuron_po.data.examples import Example
+from neuron_po.training.programs import FACTS
+from neuron_po.training.run import Model
+from neuron_po.training.setup import describe_model, prepare
+
+TOKENS = 512
+
+
+def job_for(folder: str) -> neuron_po.Job:
+    layout = {"backend": "cpu", "tensor_parallel_size": 2, "precision": "bfloat16", "shape": [1, TOKENS]}
+    return neuron_po.load_job({"type": "dpo", "model": folder} | layout)
+
+
+@contextmanager
+def peak_anonymous() -> Iterator[list[int]]:
+    peak, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], memory_field("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    done.set()
+
+
+def one_rank(folder: str) -> None:
+    ranks, setup = Ranks(), prepare(job_for(folder))
+    backend, before = Backend(setup.choice), memory_field("RssAnon")
+    backend.start(ranks, setup.layout)
+    with peak_anonymous() as loading:
+        programs = Model.open(setup, setup.blueprint, ranks).load(setup, backend, ranks, trains=True).programs
+    ids = np.random.RandomState(0).randint(1000, size=TOKENS // 4)
+    batch = build_batch(setup.job, [Example(np.tile(ids, 2), [ids, ids[::-1]])], [[0]])
+    with peak_anonymous() as stepping:
+        programs.accumulate(batch, np.ones((FACTS, 1, 2)), programs.objective.numbers(np.ones((1, 2))))
+        norm = float(programs.update(1, 1e-4))
+    size = (Path(folder) / "model.safetensors").stat().st_size
+    sizes = {"checkpoint": size, "loading": loading[0] - before, "step": stepping[0] - before, "estimate": setup.memory.total}
+    print(json.dumps({f"{name}_MiB": value // MIB for name, value in sizes.items()} | {"loading_share": sizes["loading"] / size, "norm": norm}))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(json.loads(Path(sys.argv[1]).read_text()), folder)
+        shapes = describe_model(job_for(folder), "2026-01-01")[1].stored_shapes()
+        weights = {name: torch.empty(shape).uniform_(-0.03, 0.03).add_(len(shape) == 1).bfloat16() for name, shape in shapes.items()}
+        save_file(weights, Path(folder) / "model.safetensors")
+        del weights
+        print(run_command(sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "-m", __spec__.name, folder)[0])
+
+
+if __name__ == "__main__":
+    one_rank(sys.argv[1]) if is_a_rank() else main()
