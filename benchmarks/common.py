@@ -38,7 +38,9 @@ def write_config(config: dict[str, Any], folder: str) -> None:
     """A model's folder with no weights yet. The tokenizer is SmolLM2's, whatever the model."""
     from transformers import AutoTokenizer
 
-    (Path(folder) / "config.json").write_text(json.dumps({key: value for key, value in config.items() if key != "neuron"}))
+    (Path(folder) / "config.json").write_text(
+        json.dumps({key: value for key, value in config.items() if key != "neuron"})
+    )
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
 
 
@@ -57,7 +59,9 @@ def train(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     """Train in a process of its own, with no stored reference scores."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "job.json").write_text(json.dumps(job | {"output_dir": "run"}))
-    _, peak = run_command(sys.executable, "-m", "neuron_po", "train", folder / "job.json", env={"NEURON_PO_HOME": str(folder)})
+    _, peak = run_command(
+        sys.executable, "-m", "neuron_po", "train", folder / "job.json", env={"NEURON_PO_HOME": str(folder)}
+    )
     *log, closing = json.loads((folder / "run/trainer_state.json").read_text())["log_history"]
     curve = {"losses": [entry["loss"] for entry in log], "norms": [entry["grad_norm"] for entry in log]}
     return curve | {"seconds": closing["train_runtime"], "compile_seconds": closing["compile_runtime"], "peak": peak}

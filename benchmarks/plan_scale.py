@@ -21,15 +21,22 @@ def write_pairs(path: Path, seeds: list[dict], count: int) -> None:
     with path.open("w") as file:
         for number in range(count):
             row = seeds[number % len(seeds)]
-            print(json.dumps(row | {"prompt": [{"role": "user", "content": f"{number}. {row['prompt'][0]['content']}"}]}), file=file)
+            print(
+                json.dumps(row | {"prompt": [{"role": "user", "content": f"{number}. {row['prompt'][0]['content']}"}]}),
+                file=file,
+            )
 
 
 def alone(seeds: list[dict]) -> float:
     """Seconds a pair to render and batch-tokenize its three texts, and nothing else."""
     tokenizer, started = AutoTokenizer.from_pretrained(MODEL), time.perf_counter()
     for _ in range(ALONE_PAIRS // len(seeds)):
-        texts = tokenizer.apply_chat_template([row["prompt"] for row in seeds], tokenize=False, add_generation_prompt=True)
-        texts += tokenizer.apply_chat_template([row["prompt"] + row[side] for row in seeds for side in ("chosen", "rejected")], tokenize=False)
+        texts = tokenizer.apply_chat_template(
+            [row["prompt"] for row in seeds], tokenize=False, add_generation_prompt=True
+        )
+        texts += tokenizer.apply_chat_template(
+            [row["prompt"] + row[side] for row in seeds for side in ("chosen", "rejected")], tokenize=False
+        )
         tokenizer(texts, add_special_tokens=False, return_attention_mask=False)
     return (time.perf_counter() - started) / (ALONE_PAIRS // len(seeds) * len(seeds))
 
@@ -55,7 +62,12 @@ def plan(data: Path, cap: int | None = None) -> dict[str, object]:
             time.sleep(0.2)
         out.seek(0)
         result = json.loads(out.read() or "{}")
-    return {"status": process.returncode, "seconds": round(time.perf_counter() - started, 1), "MiB": peak // MIB, "reused": result.get("tokens_reused")}
+    return {
+        "status": process.returncode,
+        "seconds": round(time.perf_counter() - started, 1),
+        "MiB": peak // MIB,
+        "reused": result.get("tokens_reused"),
+    }
 
 
 def main() -> None:
@@ -65,7 +77,17 @@ def main() -> None:
         data = Path(folder) / "pairs.jsonl"
         for count in [int(word) for word in sys.argv[2:]] or [100_000, 1_000_000]:
             write_pairs(data, seeds, count)
-            print(json.dumps({"pairs": count, "alone_seconds": round(per_pair * count, 1), "first": plan(data), "second": plan(data)}), flush=True)
+            print(
+                json.dumps(
+                    {
+                        "pairs": count,
+                        "alone_seconds": round(per_pair * count, 1),
+                        "first": plan(data),
+                        "second": plan(data),
+                    }
+                ),
+                flush=True,
+            )
         data.write_text('{"prompt": "' + "word " * 100_000_000 + '"}\n')
         print(json.dumps({"a row of 500 MB under a 4 GiB cap": plan(data, 4 << 30)}))
 

@@ -56,18 +56,35 @@ def one_rank(folder: str) -> None:
         programs.accumulate(batch, np.ones((FACTS, 1, 2)), programs.objective.numbers(np.ones((1, 2))))
         norm = float(programs.update(1, 1e-4))
     size = (Path(folder) / "model.safetensors").stat().st_size
-    sizes = {"checkpoint": size, "loading": loading[0] - before, "step": stepping[0] - before, "estimate": setup.memory.total}
-    print(json.dumps({f"{name}_MiB": value // MIB for name, value in sizes.items()} | {"loading_share": sizes["loading"] / size, "norm": norm}))
+    sizes = {
+        "checkpoint": size,
+        "loading": loading[0] - before,
+        "step": stepping[0] - before,
+        "estimate": setup.memory.total,
+    }
+    print(
+        json.dumps(
+            {f"{name}_MiB": value // MIB for name, value in sizes.items()}
+            | {"loading_share": sizes["loading"] / size, "norm": norm}
+        )
+    )
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_config(json.loads(Path(sys.argv[1]).read_text()), folder)
         shapes = describe_model(job_for(folder), "2026-01-01")[1].stored_shapes()
-        weights = {name: torch.empty(shape).uniform_(-0.03, 0.03).add_(len(shape) == 1).bfloat16() for name, shape in shapes.items()}
+        weights = {
+            name: torch.empty(shape).uniform_(-0.03, 0.03).add_(len(shape) == 1).bfloat16()
+            for name, shape in shapes.items()
+        }
         save_file(weights, Path(folder) / "model.safetensors")
         del weights
-        print(run_command(sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "-m", __spec__.name, folder)[0])
+        print(
+            run_command(
+                sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "-m", __spec__.name, folder
+            )[0]
+        )
 
 
 if __name__ == "__main__":

@@ -50,7 +50,13 @@ def peer(python: str, request: dict[str, Any]) -> dict[str, Any]:
 
 def compare(name: str, kind: str, rows: list[dict], peers: list[str], scratch: Path) -> None:
     (scratch / "rows.json").write_text(json.dumps(rows))
-    settings = {"batch_size": STEP, "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "shuffle": False, "logging_steps": 1}
+    settings = {
+        "batch_size": STEP,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "shuffle": False,
+        "logging_steps": 1,
+    }
     job = pair_job(scratch / "rows.json", type=kind, train=settings, cache_dir=str(scratch / "cache"))
     setup = prepare(neuron_po.load_job(job))
     start = start_values(setup.blueprint, Weights(MODEL, setup.blueprint.prefix), seed=0)
@@ -62,7 +68,9 @@ def compare(name: str, kind: str, rows: list[dict], peers: list[str], scratch: P
 
     peak = matmul_peak(getattr(torch, setup.choice.precision))
     ours = train(job, scratch) | {"fill": neuron_po.plan(job)["fill"], "matmul_peak": peak}
-    report("neuron-po", ours | ({"share_of_peak": useful_flops(setup) / ours["seconds"] / peak} if kind == "dpo" else {}))
+    report(
+        "neuron-po", ours | ({"share_of_peak": useful_flops(setup) / ours["seconds"] / peak} if kind == "dpo" else {})
+    )
     request = {"type": kind, "model": MODEL, "rows": rows, "step": STEP, "precision": setup.choice.precision}
     request |= {"learning_rate": LEARNING_RATE, "scratch": str(scratch), "start": str(scratch / "start.safetensors")}
     for python in peers:
@@ -81,7 +89,12 @@ def compiling(rows: list[dict], scratch: Path) -> None:
     job = pair_job(scratch / "rows.json", compile=True, cache_dir=str(scratch / "cache"))
     for state in ("cold", "warm"):
         result = train(job, scratch)
-        print(json.dumps({"set": "short", "who": f"compile: true, {state}", "per_second": len(rows) / result["seconds"]} | result), flush=True)
+        print(
+            json.dumps(
+                {"set": "short", "who": f"compile: true, {state}", "per_second": len(rows) / result["seconds"]} | result
+            ),
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -98,7 +111,10 @@ def main() -> None:
             rows = short_enough(options.data.absolute() / SETS.get(part, SETS["short"]), count)
             if part == "kto":
                 sides = [("chosen", "rejected")[number % 2] for number in range(count)]
-                votes = [{"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"} for row, side in zip(rows, sides, strict=True)]
+                votes = [
+                    {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+                    for row, side in zip(rows, sides, strict=True)
+                ]
                 compare("short", "kto", votes, peers, Path(folder))
             elif part == "compile":
                 compiling(rows, Path(folder))

@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def run(request: dict[str, Any], rows: list[dict], step: int, micro: int) -> dict[str, Any]:
-    config, trainer_class = (trl.KTOConfig, trl.KTOTrainer) if request["type"] == "kto" else (trl.DPOConfig, trl.DPOTrainer)
+    config, trainer_class = (
+        (trl.KTOConfig, trl.KTOTrainer) if request["type"] == "kto" else (trl.DPOConfig, trl.DPOTrainer)
+    )
     settings = config(
         output_dir=request["scratch"],
         per_device_train_batch_size=micro,
@@ -47,7 +49,11 @@ def run(request: dict[str, Any], rows: list[dict], step: int, micro: int) -> dic
     started = time.perf_counter()
     trainer.train()
     log = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return {"seconds": time.perf_counter() - started, "losses": [one["loss"] for one in log], "norms": [one["grad_norm"] for one in log]}
+    return {
+        "seconds": time.perf_counter() - started,
+        "losses": [one["loss"] for one in log],
+        "norms": [one["grad_norm"] for one in log],
+    }
 
 
 def main() -> None:

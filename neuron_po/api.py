@@ -130,7 +130,7 @@ def doctor(*, self_test: bool = False, backend: str = "auto", cache_dir: PathLik
     """Check the machine. `self_test` also trains a tiny model on `backend`, and compares it with the CPU."""
     from neuron_po.reports.doctor import examine
 
-    checks, cases = examine(cache_dir and os.fspath(cache_dir)), []
+    checks, cases = examine(os.fspath(cache_dir) if cache_dir else None), []
     if self_test:
         from neuron_po.training import self_test as module
 

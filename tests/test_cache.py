@@ -50,20 +50,38 @@ def test_the_key_is_the_public_caches_hash():
 
 
 def test_a_record_names_no_path_model_or_data(job, zoo, tmp_path):
-    made = job(backend="auto", target="trn1", adapter=zoo.adapter(zoo.model()), reference={"model": zoo.model(private_note="/home/me")})
+    made = job(
+        backend="auto",
+        target="trn1",
+        adapter=zoo.adapter(zoo.model()),
+        reference={"model": zoo.model(private_note="/home/me")},
+    )
     text = json.dumps(prepare(neuron_po.load_job(made), planning=True).record())
     assert '"shape": [1, 64]' in text and "/" not in text and Path(zoo.model()).name not in text
 
 
 def test_list_and_show_include_optimum_neurons_records():
     key = fill("cache", 512, "ab")
-    for name, record in (("0.0.25/training/llama/meta/old", {"neuron": {"precision": "bfloat16"}}), ("0.4.5/digest", {"_model_id": "meta/new"})):
+    for name, record in (
+        ("0.0.25/training/llama/meta/old", {"neuron": {"precision": "bfloat16"}}),
+        ("0.4.5/digest", {"_model_id": "meta/new"}),
+    ):
         (folder := Path("cache") / COMPILER / "0_REGISTRY" / name).mkdir(parents=True)
         (folder / f"{key_of(record)}.json").write_text(json.dumps(record))
     records = cli("cache", "list", "--cache-dir", "cache", "--json").json()["records"]
-    assert [(one["model"], one["state"]) for one in records] == [("meta/old", "optimum-neuron"), ("meta/new", "optimum-neuron"), ("owner/model", "cached")]
-    assert key in cli("cache", "list", "--cache-dir", "cache").out and "MODULE_b" in cli("cache", "show", key[:6], "--cache-dir", "cache").out
-    assert neuron_po.cache_prune("cache", keep=0)["removed"] == [key] and len(neuron_po.cache_list("cache")["records"]) == 2
+    assert [(one["model"], one["state"]) for one in records] == [
+        ("meta/old", "optimum-neuron"),
+        ("meta/new", "optimum-neuron"),
+        ("owner/model", "cached"),
+    ]
+    assert (
+        key in cli("cache", "list", "--cache-dir", "cache").out
+        and "MODULE_b" in cli("cache", "show", key[:6], "--cache-dir", "cache").out
+    )
+    assert (
+        neuron_po.cache_prune("cache", keep=0)["removed"] == [key]
+        and len(neuron_po.cache_list("cache")["records"]) == 2
+    )
 
 
 def test_verify_finds_each_kind_of_damage_and_repairs_it():
@@ -72,13 +90,23 @@ def test_verify_finds_each_kind_of_damage_and_repairs_it():
     module("c", "model.neff").write_text("nef")
     module("d", "model.neff").write_text("NEFF d")
     module("e", "").mkdir()
-    for path in (module("e", "model.log"), module("e", "model.hlo_module.pb.lock"), module("a", "model.hlo_module.pb.lock")):
+    for path in (
+        module("e", "model.log"),
+        module("e", "model.hlo_module.pb.lock"),
+        module("a", "model.hlo_module.pb.lock"),
+    ):
         path.touch()
     age(module("e", "model.hlo_module.pb.lock"), 1)
     problems = cli("cache", "verify", "--cache-dir", "cache", "--json", status=1).json()["problems"]
     assert [one["problem"] for one in problems] == ["missing", "cut off", "altered", "cached failure", "stale lock"]
-    assert neuron_po.cache_verify("cache", repair=True)["repaired"] and neuron_po.cache_verify("cache")["problems"] == []
-    assert Registry("cache").find(sound) and module("a", "model.hlo_module.pb.lock").exists() and not module("d", "model.done").exists()
+    assert (
+        neuron_po.cache_verify("cache", repair=True)["repaired"] and neuron_po.cache_verify("cache")["problems"] == []
+    )
+    assert (
+        Registry("cache").find(sound)
+        and module("a", "model.hlo_module.pb.lock").exists()
+        and not module("d", "model.done").exists()
+    )
 
 
 def test_prune_spares_shared_graphs_live_locks_and_strangers():
@@ -89,7 +117,10 @@ def test_prune_spares_shared_graphs_live_locks_and_strangers():
         age(entry.manifest_path, 40 * (entry.key != kept))
     module("b", "notes.txt").touch(), module("c", "model.hlo_module.pb.lock").touch()
     before = files_under(Path("cache"))
-    assert neuron_po.cache_prune("cache", older_than=30, dry_run=True)["removed"] == [old] and files_under(Path("cache")) == before
+    assert (
+        neuron_po.cache_prune("cache", older_than=30, dry_run=True)["removed"] == [old]
+        and files_under(Path("cache")) == before
+    )
     assert old in cli("cache", "prune", "--older-than", 30, "--cache-dir", "cache").out
     assert Registry("cache").find(kept) and Registry("cache").find(busy) and not module("b", "model.neff").exists()
     assert module("b", "notes.txt").exists() and module("f", "model.neff").exists()
@@ -117,7 +148,11 @@ def test_only_missing_files_move(remote):
     # Another machine compiled graph b for itself, to other bytes.
     second = fill("other", 1024, "bc", "theirs")
     assert cli("cache", "push", remote, "--cache-dir", "other", "--json").json()["files"] == 4
-    assert cli("cache", "pull", remote, "--cache-dir", "cache", "--json").json() == {"keys": [second], "files": 2, "bytes": 8}
+    assert cli("cache", "pull", remote, "--cache-dir", "cache", "--json").json() == {
+        "keys": [second],
+        "files": 2,
+        "bytes": 8,
+    }
     cli("cache", "pull", remote, "--cache-dir", "empty")
     assert all(Registry(root).find(key) for root in ("cache", "empty") for key in (first, second))
 
@@ -125,7 +160,10 @@ def test_only_missing_files_move(remote):
 def test_the_remote_mirrors_the_root_as_optimum_neurons_proxy_expects():
     fill("cache", 512, "a")
     neuron_po.cache_push("remote", "cache")
-    names = [{path.relative_to(root) for path in files_under(Path(root)) if not path.name.startswith(".")} for root in ("cache", "remote")]
+    names = [
+        {path.relative_to(root) for path in files_under(Path(root)) if not path.name.startswith(".")}
+        for root in ("cache", "remote")
+    ]
     assert names[0] == names[1] and Path(COMPILER, "MODULE_a/model.done") in names[1]
 
 
@@ -135,7 +173,11 @@ def test_a_transfer_that_is_cut_off_leaves_nothing_that_counts(monkeypatch, dire
     key, copy, done = fill("cache", 512, "ab"), remotes.shutil.copyfile, []
     if direction == "pull":
         neuron_po.cache_push("remote", "cache")
-    transfer, root = (lambda: neuron_po.cache_push("remote", "cache"), "remote") if direction == "push" else (lambda: neuron_po.cache_pull("remote", "new"), "new")
+    transfer, root = (
+        (lambda: neuron_po.cache_push("remote", "cache"), "remote")
+        if direction == "push"
+        else (lambda: neuron_po.cache_pull("remote", "new"), "new")
+    )
 
     def failing(source, target):
         if len(done) == files:
@@ -146,12 +188,16 @@ def test_a_transfer_that_is_cut_off_leaves_nothing_that_counts(monkeypatch, dire
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match="cut off"):
         patch.setattr(remotes.shutil, "copyfile", failing)
         transfer()
-    assert Registry(root).find(key) is None and all(marker.with_suffix(".neff").exists() for marker in Path(root).rglob("*.done"))
+    assert Registry(root).find(key) is None and all(
+        marker.with_suffix(".neff").exists() for marker in Path(root).rglob("*.done")
+    )
     transfer()
     assert Registry(root).find(key)
 
 
-@pytest.mark.parametrize("name", ["../../escaped", "/tmp/escaped", "MODULE_a/../../../escaped", "0_REGISTRY/x", "linked/escaped"])
+@pytest.mark.parametrize(
+    "name", ["../../escaped", "/tmp/escaped", "MODULE_a/../../../escaped", "0_REGISTRY/x", "linked/escaped"]
+)
 def test_a_pulled_manifest_cannot_write_outside_the_root(tmp_path, name):
     fill("remote", 512, "a")
     (Path("remote") / COMPILER / "linked").mkdir()
@@ -178,4 +224,8 @@ def test_doctor_names_each_problem_with_its_remedy(monkeypatch):
     fill("cache", 512, "a")
     module("a", "model.neff").unlink()
     text = cli("doctor", "--cache-dir", "cache").out
-    assert "rounds the loss and the optimizer too. Unset it." in text and "cache verify --repair" in text and "transformers" in text
+    assert (
+        "rounds the loss and the optimizer too. Unset it." in text
+        and "cache verify --repair" in text
+        and "transformers" in text
+    )

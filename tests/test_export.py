@@ -34,9 +34,21 @@ def our_scores(key="logps"):
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("llama", False), ("gemma2", True)])
 def test_added_tokens_train_as_rows_sharded_too_and_reload_A55_A56_A57_B19(job, zoo, family, tied):
-    model, rendered = zoo.model(family, tokenizer="base", tie_word_embeddings=tied), zoo.tokenizer("bpe").apply_chat_template
-    rows = [row | {side: rendered([user(row["prompt"]), assistant(row[side])], tokenize=False) for side in ("chosen", "rejected")} for row in tiny.rows()]
-    made = job(model=model, dataset__train=rows, dataset__chat_template="chatml", shape=[1, 128], packaging="model_and_adapter")
+    model, rendered = (
+        zoo.model(family, tokenizer="base", tie_word_embeddings=tied),
+        zoo.tokenizer("bpe").apply_chat_template,
+    )
+    rows = [
+        row
+        | {
+            side: rendered([user(row["prompt"]), assistant(row[side])], tokenize=False)
+            for side in ("chosen", "rejected")
+        }
+        for row in tiny.rows()
+    ]
+    made = job(
+        model=model, dataset__train=rows, dataset__chat_template="chatml", shape=[1, 128], packaging="model_and_adapter"
+    )
     neuron_po.train(made | {"output_dir": "alone"})
     cli("train", made, "tensor_parallel_size=2", ranks=2)
     Curve.of_run("run").assert_close(Curve.of_run("alone"))
@@ -44,7 +56,11 @@ def test_added_tokens_train_as_rows_sharded_too_and_reload_A55_A56_A57_B19(job, 
     for folder in ["run/merged"] + ["run/adapter"] * (tied or READS_HEAD_ROWS):
         loaded = by_its_card(folder, model)
         loaded.set_attn_implementation("eager")
-        scores = [plain.token_logps(loaded, prompt, answer).sum().item() for prompt, answers, _ in ids_of(made) for answer in answers]
+        scores = [
+            plain.token_logps(loaded, prompt, answer).sum().item()
+            for prompt, answers, _ in ids_of(made)
+            for answer in answers
+        ]
         assert scores == pytest.approx(our_scores(), abs=2e-4)
         assert loaded.config.vocab_size == len(plain.tokenizer_of(folder)) == len(zoo.tokenizer("base")) + 2
 
@@ -57,21 +73,40 @@ def test_trained_rows_get_the_gradient_that_whole_tables_would(job, zoo, tied):
     plain.sft(tiny.rows("sft")[:4], plain.scorer(whole, zoo.tokenizer("bpe")), None).backward()
     ids = zoo.tokenizer("bpe").convert_tokens_to_ids(made["lora"]["trainable_tokens"])
     tables = {whole.lm_head.weight, whole.model.embed_tokens.weight}
-    assert neuron_po.train(made).metrics["grad_norm"] == pytest.approx(float(torch.cat([table.grad[ids] for table in tables]).norm()), rel=1e-4)
+    assert neuron_po.train(made).metrics["grad_norm"] == pytest.approx(
+        float(torch.cat([table.grad[ids] for table in tables]).norm()), rel=1e-4
+    )
 
 
 def test_a_base_model_learns_to_stop_and_dpo_continues_from_it_A53(job, zoo):
-    model, common = zoo.model(tokenizer="base", initializer_range=0.5), {"dataset__chat_template": "chatml", "shape": [1, 128]}
+    model, common = (
+        zoo.model(tokenizer="base", initializer_range=0.5),
+        {"dataset__chat_template": "chatml", "shape": [1, 128]},
+    )
     rows = [{"prompt": "why", "completion": "the cat"}] * 4
-    neuron_po.train(job("sft", model=model, dataset__train=rows, train__max_steps=40, train__learning_rate=0.05, output_dir="sft", **common))
+    neuron_po.train(
+        job(
+            "sft",
+            model=model,
+            dataset__train=rows,
+            train__max_steps=40,
+            train__learning_rate=0.05,
+            output_dir="sft",
+            **common,
+        )
+    )
     (sample,) = neuron_po.sample("sft", ["why"], max_new_tokens=20)
     assert sample["after"] == "the cat" != sample["before"]
-    result = neuron_po.train(job(model=model, adapter="sft/adapter", train__max_steps=1, train__learning_rate=1e-6, **common))
+    result = neuron_po.train(
+        job(model=model, adapter="sft/adapter", train__max_steps=1, train__learning_rate=1e-6, **common)
+    )
     assert result.metrics["loss"] == pytest.approx(0.693147, abs=1e-5)
     shutil.rmtree("sft")
     assert "Wrote" in cli("export", "run").out
     tokenizer = plain.tokenizer_of("run/merged")
-    asked = tokenizer(tokenizer.apply_chat_template([user("why")], tokenize=False, add_generation_prompt=True), return_tensors="pt").input_ids
+    asked = tokenizer(
+        tokenizer.apply_chat_template([user("why")], tokenize=False, add_generation_prompt=True), return_tensors="pt"
+    ).input_ids
     written = plain.load("run/merged").generate(asked, max_new_tokens=20)[0, asked.shape[1] :]
     assert tokenizer.decode(written) == "the cat<|im_end|>"
     assert "the cat" in cli("sample", "run", "why").out
@@ -95,7 +130,12 @@ def test_a_merge_in_many_files_gives_the_adapters_logits(job, zoo, monkeypatch, 
     assert not Path("run/adapter").exists() and len(list(Path("run/merged").glob("*.safetensors"))) > 2
     neuron_po.export("run", overrides=["packaging=adapter"])
     ids = torch.arange(20)[None]
-    torch.testing.assert_close(plain.load("run/merged")(ids).logits, plain.load(zoo.model(family), "run/adapter")(ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        plain.load("run/merged")(ids).logits,
+        plain.load(zoo.model(family), "run/adapter")(ids).logits,
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 def test_a_reward_adapter_trains_sharded_and_reloads_with_its_head_A58(job, zoo):
@@ -105,7 +145,11 @@ def test_a_reward_adapter_trains_sharded_and_reloads_with_its_head_A58(job, zoo)
     cli("train", made, "tensor_parallel_size=2", ranks=2)
     Curve.of_run("run").assert_close(Curve.of_run("alone"))
     loaded = by_its_card("run/adapter", model)
-    rewards = [loaded(torch.tensor([prompt + answer])).logits.item() for prompt, answers, _ in ids_of(made) for answer in answers]
+    rewards = [
+        loaded(torch.tensor([prompt + answer])).logits.item()
+        for prompt, answers, _ in ids_of(made)
+        for answer in answers
+    ]
     assert rewards == pytest.approx(our_scores("rewards"), abs=1e-4)
 
 
@@ -113,5 +157,8 @@ def test_the_card_has_the_hubs_metadata_and_nothing_private(job, zoo, tmp_path):
     rows = [row | {"prompt": "secret" + row["prompt"]} for row in tiny.rows()]
     neuron_po.train(job(dataset__train=rows, dataset__eval=0.3, adapter=zoo.adapter(zoo.model())))
     card = ModelCard.load("run/README.md")
-    assert (card.data.library_name, card.data.tags) == ("peft", ["neuron-po", "lora", "dpo"]) and "eval_rewards/accuracies" in card.text
+    assert (card.data.library_name, card.data.tags) == (
+        "peft",
+        ["neuron-po", "lora", "dpo"],
+    ) and "eval_rewards/accuracies" in card.text
     assert not re.search(f"secret|{tmp_path.anchor}{tmp_path.parts[1]}/", card.content)

@@ -53,7 +53,12 @@ def test_a_signal_to_one_rank_makes_all_save_and_print_the_resuming_command(job,
 
 
 def test_a_second_signal_ends_the_run_at_once(job):
-    cli("train", job(), before=partial(at_step, 2, partial(signal_self, signal.SIGINT, signal.SIGTERM)), status=-signal.SIGTERM)
+    cli(
+        "train",
+        job(),
+        before=partial(at_step, 2, partial(signal_self, signal.SIGINT, signal.SIGTERM)),
+        status=-signal.SIGTERM,
+    )
     assert not list(Path("run").glob("checkpoint-*"))
 
 
@@ -109,9 +114,15 @@ def test_a_rank_that_is_stuck_ends_with_anothers_message(job):
 def test_a_step_that_is_not_finite_is_named_and_never_saved_A47_B23(job, monkeypatch, what):
     sound = PAIR_LOSSES["sigmoid"]
     # The square root of zero is finite, and its derivative is not.
-    poisoned = {"loss": lambda pair: sound(pair) * math.inf, "gradient": lambda pair: sound(pair) + (pair.margin * 0).sqrt()}
+    poisoned = {
+        "loss": lambda pair: sound(pair) * math.inf,
+        "gradient": lambda pair: sound(pair) + (pair.margin * 0).sqrt(),
+    }
     with pytest.raises(RunFailed, match=f"The {what} of step 3 is not finite.*rows, from 0: 8, 9, 10, 11"):
-        neuron_po.train(job(train__save_steps=1), on_log=lambda entry: entry["step"] == 2 and monkeypatch.setitem(PAIR_LOSSES, "sigmoid", poisoned[what]))
+        neuron_po.train(
+            job(train__save_steps=1),
+            on_log=lambda entry: entry["step"] == 2 and monkeypatch.setitem(PAIR_LOSSES, "sigmoid", poisoned[what]),
+        )
     assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
 
 

@@ -38,7 +38,12 @@ def body(runtime=None, **changes):
 
 def test_a_wrapped_job_trains_and_writes_a_merged_model(zoo, tmp_path):
     data = tiny.write_rows(tmp_path / "votes.jsonl", tiny.rows("kto"))
-    overrides = f"model={zoo.model(tokenizer='base')}", f"dataset.train={data}", f"dataset.eval={data}", "output_dir=out"
+    overrides = (
+        f"model={zoo.model(tokenizer='base')}",
+        f"dataset.train={data}",
+        f"dataset.eval={data}",
+        "output_dir=out",
+    )
     run = cli("train", {"title": "Example", "parameters": {"api-version": "v1", "job": BODY}}, *overrides)
     assert run.err.count("no meaning here: compute, tags, name, runtime.framework") == 1 and "Held-out" in run.out
     assert AutoModelForCausalLM.from_pretrained("out/merged").config.vocab_size == len(zoo.tokenizer("base")) + 2
@@ -46,7 +51,12 @@ def test_a_wrapped_job_trains_and_writes_a_merged_model(zoo, tmp_path):
 
 def test_fields_and_foundrys_defaults_carry_over_and_overrides_win():
     job = load_job(BODY, [*LOCAL, "loss.beta=0.3"])
-    assert (job.loss.beta, job.loss.undesirable_weight, job.train.learning_rate, job.train.adam_beta1) == (0.3, 1.5, 1e-4, 0.8)
+    assert (job.loss.beta, job.loss.undesirable_weight, job.train.learning_rate, job.train.adam_beta1) == (
+        0.3,
+        1.5,
+        1e-4,
+        0.8,
+    )
     assert (job.lora.rank, job.lora.alpha, job.lora.dropout, job.packaging) == (2, 16, 0.05, "merged_model")
     assert load_job(body({"hyperparameters": {"per_device_train_batch_size": 3}}), LOCAL).train.batch_size == 6
 

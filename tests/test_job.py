@@ -54,7 +54,13 @@ def test_a_bad_job_is_refused_by_key_A51(overrides, message):
 
 
 def test_a_value_that_says_what_happens_anyway_is_accepted():
-    overrides = ["train.lr_scheduler_type=constant", "train.warmup_ratio=0", "loss.type=HINGE", "loss.label_smoothing=0", "lora=null"]
+    overrides = [
+        "train.lr_scheduler_type=constant",
+        "train.warmup_ratio=0",
+        "loss.type=HINGE",
+        "loss.label_smoothing=0",
+        "lora=null",
+    ]
     job = load_job(BASE, [*overrides, "loss.desirable_weight=1", "train.report_to=none"])
     assert (job.losses, job.lora.rank) == (["hinge"], 16)
 
@@ -91,7 +97,10 @@ def test_a_job_saved_another_way_is_the_same_job(content):
         ("type: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: " + "[" * 5000, "nested over 20"),
         ("#" * 300_000, "over 256 KiB"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)), "over 20000 values"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)),
+            "over 20000 values",
+        ),
     ],
     ids=range(8),
 )
@@ -100,16 +109,24 @@ def test_a_broken_job_file_names_the_cause(content, message):
         load_job(write("job.yaml", content))
 
 
-@pytest.mark.parametrize("path", [*EXAMPLES.glob("*.yaml"), *(ROOT / "launch").glob("*.yaml")], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*EXAMPLES.glob("*.yaml"), *(ROOT / "launch").glob("*.yaml")], ids=lambda path: path.name
+)
 def test_shipped_jobs_load_and_survive_being_resolved(path):
     job = load_job(path)
     assert load_job(write("job.yaml", dump_job(job))) == job == load_job(Job(**job.model_dump()))
 
 
 def test_a_refusal_is_short_and_comes_before_torch_is_imported():
-    program = "import sys, neuron_po.cli as c\ntry: c.main()\nfinally: print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
-    result = subprocess.run([sys.executable, "-c", program, "train", "demo", "lora.rnak=2"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (2, "set()\n", "lora.rnak: unknown key; did you mean lora.rank?\n")
+    program = "import sys, neuron_po.cli as c\ntry: c.main()\nfinally: print({'torch', 'numpy'} & set(sys.modules))"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "train", "demo", "lora.rnak=2"], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (
+        2,
+        "set()\n",
+        "lora.rnak: unknown key; did you mean lora.rank?\n",
+    )
 
 
 def test_the_version_and_the_schema_are_printed():

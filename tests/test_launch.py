@@ -25,7 +25,13 @@ def shuffled(job):
 
 def test_the_cpu_script_runs_for_real_with_one_voice(shuffled):
     path, expected = shuffled
-    done = subprocess.run([ROOT / "launch/cpu.sh", path, "tensor_parallel_size=2"], env=os.environ | {"PATH": PATH}, capture_output=True, text=True, timeout=TIMEOUT)
+    done = subprocess.run(
+        [ROOT / "launch/cpu.sh", path, "tensor_parallel_size=2"],
+        env=os.environ | {"PATH": PATH},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
     assert done.returncode == 0 and done.stderr.count("step 8/8") == done.stdout.count("Adapter:") == 1, done.stderr
     Curve.of_run("run").assert_close(expected)
 
@@ -35,7 +41,14 @@ def test_two_torchrun_nodes_that_share_no_disk(shuffled, tmp_path):
     nodes = [
         subprocess.Popen(
             [
-                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1"),
+                *(
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    "--nnodes=2",
+                    f"--node_rank={node}",
+                    "--master_addr=127.0.0.1",
+                ),
                 *(f"--master_port={port}", "-m", "neuron_po", "train", path, f"output_dir=node-{node}"),
             ],
             env=os.environ | {"NEURON_PO_HOME": str(tmp_path / f"home-{node}")},
@@ -56,7 +69,9 @@ def test_world_size_starts_its_own_ranks_and_leaves_none_behind(job, victim):
         os.kill(running.processes[0].pid, signal.SIGINT)
     else:
         ranks[1].kill()
-    assert ("Resume with: neuron-po train" if victim == "launcher" else "Rank 1 was killed by SIGKILL") in running.wait(1).err
+    assert ("Resume with: neuron-po train" if victim == "launcher" else "Rank 1 was killed by SIGKILL") in running.wait(
+        1
+    ).err
     assert not any(rank.is_running() for rank in ranks)
 
 
@@ -77,18 +92,36 @@ def give_each_rank_its_own_beta():
         ("cpu.sh", "--standalone --local_addr 127.0.0.1 --nproc_per_node 2", "backend=cpu|target=auto|world_size=auto"),
         ("trn1.2xlarge.sh", "--nproc_per_node 2", "target=trn1"),
         ("trn1.32xlarge.sh", "--nproc_per_node 32", "target=trn1"),
-        ("slurm.sh", "--nproc_per_node 32 --nnodes 2 --node_rank 1 --master_addr first --master_port 29500", "target=trn1|world_size=auto"),
+        (
+            "slurm.sh",
+            "--nproc_per_node 32 --nnodes 2 --node_rank 1 --master_addr first --master_port 29500",
+            "target=trn1|world_size=auto",
+        ),
     ],
 )
 def test_each_script_precompiles_then_trains_and_passes_overrides_through(tmp_path, script, options, defaults):
-    stand_ins = {"torchrun": 'IFS="|"; echo "$MALLOC_ARENA_MAX|${FI_PROVIDER:-}|$*"; exit "${FAIL:-0}"', "scontrol": r"printf 'first\nsecond\n'"}
+    stand_ins = {
+        "torchrun": 'IFS="|"; echo "$MALLOC_ARENA_MAX|${FI_PROVIDER:-}|$*"; exit "${FAIL:-0}"',
+        "scontrol": r"printf 'first\nsecond\n'",
+    }
     for name, body in stand_ins.items():
         Path(name).write_text(f"#!/bin/bash\n{body}\n")
         Path(name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{PATH}", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_NODEID": "1"}
+    environment = {
+        "PATH": f"{tmp_path}:{PATH}",
+        "SLURM_JOB_NODELIST": "n[1-2]",
+        "SLURM_NNODES": "2",
+        "SLURM_NODEID": "1",
+    }
     command = [ROOT / "launch" / script, "my job.yaml", "--overwrite", "shape=[1, 512]"]
-    start, job = f"64|{'efa' * (script == 'slurm.sh')}|{options.replace(' ', '|')}|-m|neuron_po", f"my job.yaml|{defaults}|shape=[1, 512]"
+    start, job = (
+        f"64|{'efa' * (script == 'slurm.sh')}|{options.replace(' ', '|')}|-m|neuron_po",
+        f"my job.yaml|{defaults}|shape=[1, 512]",
+    )
     lines = [f"{start}|precompile|{job}", f"{start}|train|{job}|--require-cache|--overwrite"]
-    assert subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines() == lines
+    assert (
+        subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
+        == lines
+    )
     failed = subprocess.run(command, env=environment | {"FAIL": "2"}, capture_output=True, text=True)
     assert (failed.returncode, failed.stdout.splitlines()) == (2, lines[:1])

@@ -31,7 +31,9 @@ def pair_loss(name, good, bad, good_reference, bad_reference):
         "hinge": (1 - z).clamp(min=0),
         "ipo": (per_token - 1 / (2 * BETA)) ** 2,
         "exo_pair": sigmoid(z) * log(sigmoid(z) / (1 - SMOOTHING)) + sigmoid(-z) * log(sigmoid(-z) / SMOOTHING),
-        "nca_pair": -log(sigmoid(BETA * chosen)) - log(sigmoid(-BETA * chosen)) / 2 - log(sigmoid(-BETA * rejected)) / 2,
+        "nca_pair": -log(sigmoid(BETA * chosen))
+        - log(sigmoid(-BETA * chosen)) / 2
+        - log(sigmoid(-BETA * rejected)) / 2,
         "robust": (-(1 - SMOOTHING) * log(sigmoid(z)) + SMOOTHING * log(sigmoid(-z))) / (1 - 2 * SMOOTHING),
         "bco_pair": -log(sigmoid(BETA * chosen)) - log(sigmoid(-BETA * rejected)),
         "sppo_hard": (chosen - 0.5 / BETA) ** 2 + (rejected + 0.5 / BETA) ** 2,
@@ -50,7 +52,9 @@ def step_loss(weights, tail=1.0):
     def loss(step, policy, reference):
         total = 0
         for row in step:
-            sides = [score(row["prompt"], row[side]) for score in (policy, reference) for side in ("chosen", "rejected")]
+            sides = [
+                score(row["prompt"], row[side]) for score in (policy, reference) for side in ("chosen", "rejected")
+            ]
             shared = min(map(len, sides))
             sides = [torch.cat([side[:shared], tail * side[shared:]]) for side in sides]
             total += sum(weight * pair_loss(name, *sides) for name, weight in weights.items()) / len(step)
@@ -68,13 +72,19 @@ def trained(job):
 @pytest.mark.parametrize("name", LOSSES["dpo"])
 def test_each_pair_loss_matches_its_formula_A52(job, zoo, name):
     smoothing = SMOOTHING * (name in ("sigmoid", "robust", "exo_pair", "simpo", "cpo"))
-    made = job(adapter=zoo.adapter(zoo.model()), loss={"type": name, "beta": BETA, "label_smoothing": smoothing}, dataset__train=tiny.rows(count=7))
+    made = job(
+        adapter=zoo.adapter(zoo.model()),
+        loss={"type": name, "beta": BETA, "label_smoothing": smoothing},
+        dataset__train=tiny.rows(count=7),
+    )
     trained(made).assert_close(plain.train(made, step_loss({name: 1})))
     assert Path("run/reference.safetensors").exists() == (name not in ("sft", "orpo", "simpo", "cpo"))
 
 
 def test_weighted_losses_with_ld_alpha_agree_live_and_stored_A34_A50(job, zoo):
-    made = job(adapter=zoo.adapter(zoo.model()), loss={"type": ["hinge", "sft"], "loss_weights": [0.7, 0.2], "beta": BETA})
+    made = job(
+        adapter=zoo.adapter(zoo.model()), loss={"type": ["hinge", "sft"], "loss_weights": [0.7, 0.2], "beta": BETA}
+    )
     neuron_po.train(made | {"output_dir": "unweighted"})
     made["loss"]["ld_alpha"] = 0.25
     trained(made).assert_close(plain.train(made, step_loss({"hinge": 0.7, "sft": 0.2}, tail=0.25)))
@@ -82,10 +92,16 @@ def test_weighted_losses_with_ld_alpha_agree_live_and_stored_A34_A50(job, zoo):
 
 @pytest.mark.parametrize("name", LOSSES["kto"])
 def test_kto_with_automatic_class_weights_A51(job, zoo, name):
-    made = job("kto", adapter=zoo.adapter(zoo.model()), loss={"type": name, "desirable_weight": 2, "undesirable_weight": "auto"})
+    made = job(
+        "kto",
+        adapter=zoo.adapter(zoo.model()),
+        loss={"type": name, "desirable_weight": 2, "undesirable_weight": "auto"},
+    )
     good = sum(row["label"] for row in tiny.rows("kto"))
     weights = 2, 2 * good / (14 - good)
-    trained(made).assert_close(plain.train(made, lambda *step: plain.kto(*step, weights=weights, baseline=name == "kto")))
+    trained(made).assert_close(
+        plain.train(made, lambda *step: plain.kto(*step, weights=weights, baseline=name == "kto"))
+    )
     assert ("kl" in plain.log_of("run")[0]) == (name == "kto")
 
 
@@ -98,17 +114,32 @@ def test_kto_takes_one_class_and_one_example_a_step_and_logs_the_raw_baseline_A3
     assert (last["kl_unclamped"] > 0) == label and last["kl"] == max(last["kl_unclamped"], 0)
 
 
+def test_one_vote_can_be_planned_but_has_no_partner_to_train_with_A42(job):
+    made = job("kto", dataset__train=tiny.rows("kto", 1))
+    assert neuron_po.plan(made)["examples"] == 1
+    with pytest.raises(neuron_po.Refused, match="at least two examples"):
+        neuron_po.train(made)
+
+
 def test_evaluation_gives_trls_metrics(job, zoo):
     held_out, tokenizer = tiny.rows(count=5, seed=9), zoo.tokenizer("bpe")
     metrics = neuron_po.train(job(dataset__eval=held_out)).metrics
     model = plain.load(zoo.model(), "run/adapter")
     policy, reference = plain.scorer(model, tokenizer), plain.scorer(plain.load(zoo.model()), tokenizer)
     with torch.no_grad():
-        logps, before = (torch.tensor([[score(row["prompt"], row[side]).sum() for side in ("chosen", "rejected")] for row in held_out]) for score in (policy, reference))
+        logps, before = (
+            torch.tensor(
+                [[score(row["prompt"], row[side]).sum() for side in ("chosen", "rejected")] for row in held_out]
+            )
+            for score in (policy, reference)
+        )
         logits, targets = {"chosen": [], "rejected": []}, []
         for row in held_out:
             for side, found in logits.items():
-                ids, start = [*tokenizer(row["prompt"] + row[side]).input_ids, 2], len(tokenizer(row["prompt"]).input_ids)
+                ids, start = (
+                    [*tokenizer(row["prompt"] + row[side]).input_ids, 2],
+                    len(tokenizer(row["prompt"]).input_ids),
+                )
                 found += model(torch.tensor([ids])).logits[0, start - 1 : -1]
                 targets += ids[start:] * (side == "chosen")
         rewards, every = 0.1 * (logps - before), torch.stack(logits["chosen"] + logits["rejected"])
@@ -124,18 +155,29 @@ def test_evaluation_gives_trls_metrics(job, zoo):
             "entropy": torch.distributions.Categorical(logits=every).entropy().mean(),
             "mean_token_accuracy": (every[: len(targets)].argmax(1) == torch.tensor(targets)).float().mean(),
         }
-    assert {name: metrics[f"eval_{name}"] for name in expected} == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
+    assert {name: metrics[f"eval_{name}"] for name in expected} == pytest.approx(
+        {name: float(value) for name, value in expected.items()}, abs=1e-4
+    )
 
 
 def test_sft_can_overfit_and_its_state_is_transformers_B24(job, zoo):
-    changes = {"train__num_train_epochs": 21, "train__lr_scheduler_type": "cosine", "train__warmup_ratio": 0.03, "train__logging_steps": 10}
+    changes = {
+        "train__num_train_epochs": 21,
+        "train__lr_scheduler_type": "cosine",
+        "train__warmup_ratio": 0.03,
+        "train__logging_steps": 10,
+    }
     rows = [{"text": "the cat sat on the red dog"}] * 5
-    neuron_po.train(job("sft", model=zoo.model(initializer_range=0.5), dataset__train=rows, train__learning_rate=0.03, **changes))
+    neuron_po.train(
+        job("sft", model=zoo.model(initializer_range=0.5), dataset__train=rows, train__learning_rate=0.03, **changes)
+    )
     state = TrainerState.load_from_json("run/trainer_state.json")
     schedule = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 2, 42).lr_lambdas[0]
     *entries, closing = state.log_history
     assert [entry["learning_rate"] for entry in entries] == [0.03 * schedule(step) for step in (9, 19, 29, 39)]
-    assert (state.global_step, state.epoch, entries[-1]["mean_token_accuracy"]) == (42, 21, 1) and closing["train_runtime"] > 0
+    assert (state.global_step, state.epoch, entries[-1]["mean_token_accuracy"]) == (42, 21, 1) and closing[
+        "train_runtime"
+    ] > 0
     assert entries[0]["num_tokens"] == 25 * (len(zoo.tokenizer("bpe")(rows[0]["text"]).input_ids) + 1)
 
 
@@ -143,15 +185,30 @@ def plain_rewards(folder, texts):
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), plain.tokenizer_of(folder)
     assert model.config.num_labels == 1 and tokenizer.pad_token == tokenizer.eos_token
     with torch.no_grad():
-        return model(**tokenizer([text + tokenizer.eos_token for text in texts], padding=True, return_tensors="pt", return_token_type_ids=False)).logits[:, 0]
+        return model(
+            **tokenizer(
+                [text + tokenizer.eos_token for text in texts],
+                padding=True,
+                return_tensors="pt",
+                return_token_type_ids=False,
+            )
+        ).logits[:, 0]
 
 
 def test_a_reward_model_exports_as_a_classifier_that_scores_alike_in_padded_batches_A58_A59(job):
     rows = [row | {"margin": number / 10} for number, row in enumerate(tiny.rows())]
     too_long = rows[0] | {"chosen": " yes" * 99}
-    made = job("reward", dataset__train=[*rows, too_long], dataset__eval=rows, loss__center_rewards_coefficient=0.5, packaging="merged_model")
+    made = job(
+        "reward",
+        dataset__train=[*rows, too_long],
+        dataset__eval=rows,
+        loss__center_rewards_coefficient=0.5,
+        packaging="merged_model",
+    )
     metrics = neuron_po.train(made).metrics
-    rewards = plain_rewards("run/merged", [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]).view(-1, 2)
+    rewards = plain_rewards(
+        "run/merged", [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]
+    ).view(-1, 2)
     gaps = rewards[:, 0] - rewards[:, 1]
     loss = -log(sigmoid(gaps - torch.arange(14) / 10)) + 0.5 * rewards.sum(1) ** 2
     expected = [loss.mean(), (gaps > 0).float().mean(), gaps.mean(), rewards.min(), rewards.mean(), rewards.max()]
@@ -165,8 +222,17 @@ def test_a_reward_model_exports_as_a_classifier_that_scores_alike_in_padded_batc
 
 def test_regression_learns_a_score_column(job):
     rows = [row | {"stars": float(row.pop("label"))} for row in tiny.rows("kto")]
-    made = job("reward", dataset__train=rows, dataset__eval=rows, dataset__columns={"score": "stars"}, packaging="merged_model", train__num_train_epochs=5)
+    made = job(
+        "reward",
+        dataset__train=rows,
+        dataset__eval=rows,
+        dataset__columns={"score": "stars"},
+        packaging="merged_model",
+        train__num_train_epochs=5,
+    )
     result = neuron_po.train(made)
-    errors = plain_rewards("run/merged", [row["prompt"] + row["completion"] for row in rows]) - torch.tensor([row["stars"] for row in rows])
+    errors = plain_rewards("run/merged", [row["prompt"] + row["completion"] for row in rows]) - torch.tensor(
+        [row["stars"] for row in rows]
+    )
     assert result.metrics["eval_loss"] == pytest.approx(float((errors**2).mean()), abs=1e-4)
     assert result.metrics["eval_loss"] < result.log_history[0]["loss"] / 2

@@ -20,7 +20,9 @@ from neuron_po.training.setup import prepare
 from tests.support import plain, tiny
 from tests.support.data import examples_of
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
 ids = st.lists(st.integers(0, 300), min_size=1, max_size=8).map(np.array)
 pairs = st.lists(st.builds(Example, ids, st.lists(ids, min_size=2, max_size=2)), min_size=1, max_size=8)
 shapes = st.tuples(st.integers(1, 3), st.integers(24, 90))
@@ -28,11 +30,15 @@ shapes = st.tuples(st.integers(1, 3), st.integers(24, 90))
 
 def batches(examples, shape):
     job = neuron_po.Job(type="dpo", model="m", shape=shape)
-    return [build_batch(job, examples, rows) for (rows,) in Packer(shape, 2).rounds([example.size for example in examples])]
+    return [
+        build_batch(job, examples, rows) for (rows,) in Packer(shape, 2).rounds([example.size for example in examples])
+    ]
 
 
 @settings(seeded, max_examples=200)
-@given(st.lists(st.integers(2, 24), min_size=1, max_size=60), shapes, st.integers(1, 2), st.booleans(), st.integers(1, 4))
+@given(
+    st.lists(st.integers(2, 24), min_size=1, max_size=60), shapes, st.integers(1, 2), st.booleans(), st.integers(1, 4)
+)
 def test_each_example_is_in_exactly_one_row_that_holds_it(sizes, shape, answers, packing, ranks):
     rounds = Packer(shape, answers, packing, ranks).rounds(sizes)
     rows = [row for one in rounds for batch in one for row in batch]
@@ -50,7 +56,7 @@ def test_subset_sums_save_a_row_that_first_fit_wastes():
 @given(pairs, shapes)
 def test_an_answer_sees_its_prompt_and_its_own_past_only(examples, shape):
     for batch in batches(examples, shape):
-        (mask,) = Forest.grow(torch.from_numpy(batch.tokens), [shape[1]], None, torch.float32, True).masks[None]
+        (mask,) = Forest.grow(torch.from_numpy(batch.tokens), [(shape[1], -1)], None, torch.float32, True).masks[None]
         tokens, _, trees, branches = batch.tokens
         for row, place in zip(*np.nonzero((trees >= 0) & (branches > 0)), strict=True):
             example, seen = examples[batch.members[trees[row, place]]], tokens[row][mask[row, 0, place] == 0].tolist()
@@ -63,7 +69,7 @@ def test_packed_scores_equal_plain_ones(job, zoo, fixed):
     model = zoo.model("gemma2")
     setup, reference = prepare(neuron_po.load_job(job(model=model))), plain.load(model)
     setup.blueprint.sites, backend = [], Backend(setup.choice)
-    backend.attention_block, backend.skips_padding, backend.skips_unused_entries = 20, not fixed, not fixed
+    backend.attention_block, backend.skips_padding, backend.skips_unused_entries = 5, not fixed, not fixed
     network = Network(setup.blueprint, backend, Weights(model, "model"))
 
     @seeded
@@ -74,7 +80,11 @@ def test_packed_scores_equal_plain_ones(job, zoo, fixed):
             with network.using({}):
                 scores = network.scores({}, 2 * len(batch.members), *network.inputs(batch))[:, 0]
             members = [examples[place] for place in batch.members]
-            expected = [plain.token_logps(reference, one.prompt.tolist(), answer.tolist()).sum() for one in members for answer in one.answers]
+            expected = [
+                plain.token_logps(reference, one.prompt.tolist(), answer.tolist()).sum()
+                for one in members
+                for answer in one.answers
+            ]
             torch.testing.assert_close(scores, torch.stack(expected), atol=1e-4, rtol=1e-5)
 
     check()

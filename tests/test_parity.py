@@ -67,11 +67,17 @@ def test_more_ranks_than_key_value_heads_with_weights_in_many_files_B21(job, zoo
 
 
 def use_strided_groups():
-    Mesh.consecutive = classmethod(lambda cls, rank, layout: cls(rank, [[0, 2], [1, 3]], [[0, 1], [2, 3]]) if layout.world == 4 else cls(0, [[0]], [[0]]))
+    Mesh.consecutive = classmethod(
+        lambda cls, rank, layout: (
+            cls(rank, [[0, 2], [1, 3]], [[0, 1], [2, 3]]) if layout.world == 4 else cls(0, [[0]], [[0]])
+        )
+    )
 
 
 def test_a_shuffled_kto_run_has_one_curve_everywhere_A49(job):
-    made = job("kto", train__shuffle=True, train__num_train_epochs=2, train__seed=5, dataset__train=tiny.rows("kto", 13))
+    made = job(
+        "kto", train__shuffle=True, train__num_train_epochs=2, train__seed=5, dataset__train=tiny.rows("kto", 13)
+    )
     expected = run(made)
     assert len(expected.losses) == 8
     run(made | {"shape": [3, 40]}).assert_close(expected)
@@ -105,7 +111,9 @@ def test_checkpointing_and_sharding_change_nothing_even_with_dropout(job, zoo, d
 
 
 def test_the_models_own_dropout_is_off_unless_asked_for(job, zoo):
-    first = [run(job(model=zoo.model(attention_dropout=0.5), train__disable_dropout=off)).losses[0] for off in (True, False)]
+    first = [
+        run(job(model=zoo.model(attention_dropout=0.5), train__disable_dropout=off)).losses[0] for off in (True, False)
+    ]
     assert first[0] == pytest.approx(math.log(2), abs=1e-5) != first[1]
 
 
@@ -117,7 +125,9 @@ def test_bfloat16_starts_at_ln_2_and_keeps_a_float32_adapter_A47_A48_B25(job, zo
     assert {tensor.dtype for tensor in curve.adapter.values()} == {torch.float32}
 
 
-@pytest.mark.parametrize(("family", "changes"), [("olmo2", {}), ("gpt2", {"n_positions": 128}), ("starcoder2", {"sliding_window": 6})])
+@pytest.mark.parametrize(
+    ("family", "changes"), [("olmo2", {}), ("gpt2", {"n_positions": 128}), ("starcoder2", {"sliding_window": 6})]
+)
 def test_another_causal_model_runs_unsharded(job, zoo, family, changes):
     model = zoo.model(family, **changes)
     made = job(model=model, adapter=zoo.adapter(model))
@@ -138,7 +148,10 @@ def test_a_model_whose_packed_scores_differ_is_refused(job, zoo):
     [
         ({"model_type": "mixtral"}, "mixture of experts"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "4-bit"),
+        (
+            {"model_type": "llama", "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},
+            "4-bit",
+        ),
         ({"model_type": "llama", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ({"model_type": "mamba"}, "carry state"),
     ],

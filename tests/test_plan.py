@@ -13,7 +13,13 @@ from tests.support.data import ids_of
 from tests.support.processes import ROOT, cli
 
 LLAMAS = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32, "tie_word_embeddings": True},
+    "1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": True,
+    },
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
 }
 
@@ -24,7 +30,9 @@ def llama(zoo, tmp_path):
 
     def make(size):
         folder = shutil.copytree(zoo.model(), tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors"))
-        (folder / "config.json").write_text(json.dumps(LLAMAS[size] | {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}))
+        (folder / "config.json").write_text(
+            json.dumps(LLAMAS[size] | {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256})
+        )
         return str(folder)
 
     return make
@@ -50,10 +58,21 @@ def test_advice_is_an_override_that_raises_the_fill(job):
 def test_likely_mistakes_are_warned_of(job):
     rows = [row | {"chosen": row["rejected"] + " now"} for row in tiny.rows(count=30)]
     swapped = rows[1] | {"chosen": rows[1]["rejected"], "rejected": rows[1]["chosen"]}
-    warnings = "\n".join(neuron_po.plan(job(dataset__train=[*rows, rows[0], swapped], dataset__eval=[rows[5]], train__learning_rate=1e-8))["warnings"])
-    for expected in ("earlier one (rows 30)", "swapped (rows 1, 31)", "also in dataset.eval (rows 5)", "longer in 97%", "barely moves"):
+    warnings = "\n".join(
+        neuron_po.plan(
+            job(dataset__train=[*rows, rows[0], swapped], dataset__eval=[rows[5]], train__learning_rate=1e-8)
+        )["warnings"]
+    )
+    for expected in (
+        "earlier one (rows 30)",
+        "swapped (rows 1, 31)",
+        "also in dataset.eval (rows 5)",
+        "longer in 97%",
+        "barely moves",
+    ):
         assert expected in warnings
     assert neuron_po.plan(job())["warnings"] == []
+    assert "nothing trains" in neuron_po.plan(job(train__batch_size=99, train__warmup_ratio=0.03))["warnings"][0]
 
 
 def test_kto_classes_are_checked_A37(job):
@@ -63,7 +82,11 @@ def test_kto_classes_are_checked_A37(job):
 
     assert "every example is desirable" in warnings([1, 1, 1])[0]
     assert "undesirable_weight between 2.26 and 3," in warnings([1, 1, 1, 0])[0]
-    assert warnings([1, 1, 1, 0], loss__undesirable_weight="auto") == warnings([1, 1, 1, 0], loss__undesirable_weight=2.5) == []
+    assert (
+        warnings([1, 1, 1, 0], loss__undesirable_weight="auto")
+        == warnings([1, 1, 1, 0], loss__undesirable_weight=2.5)
+        == []
+    )
 
 
 def use_colour():
@@ -83,13 +106,24 @@ def test_the_shipped_jobs_fit_their_instances_B16_B26(job, llama):
     small = neuron_po.plan(ROOT / "launch/llama-3.2-1b.yaml", overrides=[f"model={llama('1B')}", data])
     large = neuron_po.plan(ROOT / "launch/llama-3.1-8b.yaml", overrides=[f"model={llama('8B')}", data])
     assert (small["instance"], small["trainable_parameters"]) == ("trn1.2xlarge", 11_272_192)
-    assert (large["instance"], large["tensor_parallel_size"], large["trainable_parameters"]) == ("trn1.32xlarge", 8, 41_943_040)
+    assert (large["instance"], large["tensor_parallel_size"], large["trainable_parameters"]) == (
+        "trn1.32xlarge",
+        8,
+        41_943_040,
+    )
     assert large["memory"]["weights"] == pytest.approx(2 * 8.03e9 / 8, rel=0.01)
 
 
-@pytest.mark.parametrize(("world", "batch", "tensor"), [(2, 32, 1), (2, 8, 2), (32, 32, 8), (32, 16, 32), (32, 256, 1), (64, 64, 8)])
+@pytest.mark.parametrize(
+    ("world", "batch", "tensor"), [(2, 32, 1), (2, 8, 2), (32, 32, 8), (32, 16, 32), (32, 256, 1), (64, 64, 8)]
+)
 def test_auto_takes_the_least_tensor_size_that_keeps_ranks_fed(job, world, batch, tensor):
-    assert neuron_po.plan(job(backend="auto", target="trn1", world_size=world, train__batch_size=batch))["tensor_parallel_size"] == tensor
+    assert (
+        neuron_po.plan(job(backend="auto", target="trn1", world_size=world, train__batch_size=batch))[
+            "tensor_parallel_size"
+        ]
+        == tensor
+    )
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do_B16(job, llama):
@@ -137,9 +171,15 @@ def test_what_this_machine_or_model_will_not_do_is_refused_A36(job, changes, mes
 
 @pytest.mark.parametrize(
     ("versions", "message"),
-    [({}, "not installed"), ({"torch-neuronx": "1.0"}, "placeholder"), (dict.fromkeys(hardware.AWS_PACKAGES, "2.14.3.0.1234"), "another chip")],
+    [
+        ({}, "not installed"),
+        ({"torch-neuronx": "1.0"}, "placeholder"),
+        (dict.fromkeys(hardware.AWS_PACKAGES, "2.14.3.0.1234"), "another chip"),
+    ],
 )
-def test_neuron_devices_with_a_broken_stack_are_an_error_and_doctor_says_why(job, tmp_path, monkeypatch, versions, message):
+def test_neuron_devices_with_a_broken_stack_are_an_error_and_doctor_says_why(
+    job, tmp_path, monkeypatch, versions, message
+):
     monkeypatch.setattr(hardware, "ROOT", trn1.machine(tmp_path / "machine", versions=versions))
     monkeypatch.syspath_prepend(hardware.ROOT)
     with pytest.raises(RunFailed, match=message):

@@ -31,7 +31,10 @@ def scored(monkeypatch):
 
 def test_dpo_from_an_adapter_starts_at_ln_2_as_it_does_from_the_merged_model_A30_A31(job):
     sft = neuron_po.train(job("sft", packaging="model_and_adapter", output_dir="sft", train__learning_rate=0.02))
-    continued, merged = (neuron_po.train(job(**start), overwrite=True).log_history[0] for start in ({"adapter": str(sft.adapter)}, {"model": str(sft.merged)}))
+    continued, merged = (
+        neuron_po.train(job(**start), overwrite=True).log_history[0]
+        for start in ({"adapter": str(sft.adapter)}, {"model": str(sft.merged)})
+    )
     assert [continued["loss"], merged["loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-5)
     assert continued["logps/chosen"] == pytest.approx(merged["logps/chosen"], abs=1e-4)
 
@@ -70,10 +73,16 @@ def test_a_damaged_part_is_scored_again_and_a_newer_one_is_refused(job, scored):
 @pytest.mark.parametrize("objective", ["dpo", "kto"])
 @pytest.mark.parametrize("other", ["model", "adapter", "neither"])
 def test_a_separate_reference(job, zoo, objective, other):
-    reference = {"model": {"model": zoo.model("qwen3")}, "adapter": {"adapter": zoo.adapter(zoo.model(), seed=4, r=2)}, "neither": {}}[other]
+    reference = {
+        "model": {"model": zoo.model("qwen3")},
+        "adapter": {"adapter": zoo.adapter(zoo.model(), seed=4, r=2)},
+        "neither": {},
+    }[other]
     made = job(objective, adapter=zoo.adapter(zoo.model()), reference=reference)
     neuron_po.train(made)
-    Curve.of_run("run").assert_close(plain.train(made, reference=plain.load(reference.get("model", zoo.model()), reference.get("adapter"))))
+    Curve.of_run("run").assert_close(
+        plain.train(made, reference=plain.load(reference.get("model", zoo.model()), reference.get("adapter")))
+    )
 
 
 def test_a_reference_with_another_vocabulary_is_refused(job, zoo):
@@ -81,7 +90,14 @@ def test_a_reference_with_another_vocabulary_is_refused(job, zoo):
         neuron_po.plan(job(reference={"model": zoo.model(tokenizer="pieces")}))
 
 
-@pytest.mark.parametrize(("changes", "message"), [({"use_dora": True}, "use_dora"), ({"r": 2}, "no place of that shape"), ({"modules_to_save": ["lm_head"]}, "lm_head")])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"r": 2}, "no place of that shape"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+    ],
+)
 def test_an_adapter_that_cannot_be_continued_is_refused(job, zoo, changes, message):
     config = Path(shutil.copytree(zoo.adapter(zoo.model()), "start")) / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))

@@ -39,7 +39,13 @@ def broken(job, step, **options):
 @pytest.fixture
 def long_job(job, zoo):
     def make(objective="kto", **changes):
-        settings = {"train__num_train_epochs": 2, "train__shuffle": True, "train__save_steps": 3, "dataset__eval": 0.2, "train__batch_size": 3}
+        settings = {
+            "train__num_train_epochs": 2,
+            "train__shuffle": True,
+            "train__save_steps": 3,
+            "dataset__eval": 0.2,
+            "train__batch_size": 3,
+        }
         return job(objective, **{"adapter": zoo.adapter(zoo.model())} | settings | changes)
 
     return make
@@ -57,12 +63,17 @@ def test_a_resumed_run_is_bit_identical_and_saving_changes_nothing_A32_B27(long_
     broken(made, 4)
     steps = []
     neuron_po.train(made, on_log=lambda entry: steps.append(entry["step"]))
-    assert steps[0] == 4 and sorted(path.name for path in Path("run").glob("checkpoint-*")) == ["checkpoint-6", "checkpoint-8"]
+    assert steps[0] == 4 and sorted(path.name for path in Path("run").glob("checkpoint-*")) == [
+        "checkpoint-6",
+        "checkpoint-8",
+    ]
     assert_identical("run", "unbroken")
 
 
 def test_a_moved_run_needs_neither_its_home_nor_its_start_adapter(long_job, zoo, monkeypatch):
-    made = long_job("dpo", adapter=str(Path(shutil.copytree(zoo.adapter(zoo.model()), "start")).absolute()), dataset__eval=None)
+    made = long_job(
+        "dpo", adapter=str(Path(shutil.copytree(zoo.adapter(zoo.model()), "start")).absolute()), dataset__eval=None
+    )
     neuron_po.train(made | {"output_dir": "unbroken"})
     broken(made, 5)
     shutil.move("run", "moved"), shutil.rmtree("home"), shutil.rmtree("start")
@@ -85,7 +96,15 @@ def test_a_run_from_two_ranks_finishes_on_one_at_another_shape_and_keeps_its_cut
     Curve.of_run("run").assert_close(expected)
 
 
-@pytest.mark.parametrize("damage", ["checkpoint-6/checkpoint.json", "checkpoint-6/exp_avg.safetensors", "checkpoint-6/history.json", "reference.safetensors"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "checkpoint-6/checkpoint.json",
+        "checkpoint-6/exp_avg.safetensors",
+        "checkpoint-6/history.json",
+        "reference.safetensors",
+    ],
+)
 def test_damage_is_named_and_passed_over(long_job, capsys, damage):
     made = long_job()
     neuron_po.train(made | {"output_dir": "unbroken"})
@@ -100,10 +119,19 @@ def test_damage_is_named_and_passed_over(long_job, capsys, damage):
 def test_a_reference_pass_resumes(job, monkeypatch, capsys):
     made, calls, score = job(dataset__train=tiny.rows(count=40)), [], Programs.score
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(Programs, "score", lambda *arguments: calls.append(1) or (score(*arguments) if len(calls) < 10 else next(iter(()))))
+        patch.setattr(
+            Programs,
+            "score",
+            lambda *arguments: calls.append(1) or (score(*arguments) if len(calls) < 10 else next(iter(()))),
+        )
         neuron_po.train(made)
     neuron_po.train(made)
     assert " of 40 were stored already" in capsys.readouterr().err
+
+
+def test_a_run_that_saved_nothing_does_not_bind_the_next(job):
+    broken(job(), 1)
+    assert neuron_po.train(job(train__learning_rate=1e-4, shape=[1, 16])).steps == 4
 
 
 def test_checkpoints_by_minutes(job):
@@ -140,7 +168,9 @@ def test_overwrite_removes_only_what_a_run_wrote(job, zoo):
     with pytest.raises(Refused, match=r"adapter: .* is an output in output_dir"):
         neuron_po.train(job(adapter="run/adapter"), overwrite=True)
     assert neuron_po.train(job(adapter=start, train__max_steps=2), overwrite=True).merged is None
-    assert [(Path("run") / name).read_text() for name in ("adapter/notes.txt", "checkpoint-4/notes.txt", "README.md")] == ["mine"] * 3
+    assert [
+        (Path("run") / name).read_text() for name in ("adapter/notes.txt", "checkpoint-4/notes.txt", "README.md")
+    ] == ["mine"] * 3
     assert [path.name for path in Path("run/checkpoint-4").iterdir()] == ["notes.txt"]
 
 
@@ -153,13 +183,20 @@ def test_a_strangers_output_is_never_replaced(job, zoo):
 def test_the_best_adapter_is_exported_and_patience_ends_the_run_on_all_ranks_B28(job):
     rows = tiny.rows()
     swapped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
-    choosing = {"train__eval_steps": 1, "train__load_best_model_at_end": True, "train__early_stopping_patience": 2, "train__save_steps": 1}
+    choosing = {
+        "train__eval_steps": 1,
+        "train__load_best_model_at_end": True,
+        "train__early_stopping_patience": 2,
+        "train__save_steps": 1,
+    }
     made = job(dataset__eval=swapped, train__num_train_epochs=5, train__save_total_limit=None, **choosing)
     broken(made, 2)
     assert "stopped early" in cli("train", made, ranks=2).out
     state = json.loads(Path("run/trainer_state.json").read_text())
     assert (state["global_step"], state["best_global_step"]) == (3, 1)
-    torch.testing.assert_close(Curve.of_run("run").adapter, plain.load_file("run/checkpoint-1/adapter_model.safetensors"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        Curve.of_run("run").adapter, plain.load_file("run/checkpoint-1/adapter_model.safetensors"), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint-3/checkpoint.json"])

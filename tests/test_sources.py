@@ -20,7 +20,7 @@ from tests.support.data import assistant, ids_of, user
 from tests.support.processes import cli
 
 ROWS = [
-    {"prompt": "a, b; c\n\"d\"", "chosen": "007", "rejected": "None"},
+    {"prompt": 'a, b; c\n"d"', "chosen": "007", "rejected": "None"},
     {"prompt": "when é", "chosen": "2024-01-01", "rejected": ""},
     {"prompt": "sum", "chosen": "1.50", "rejected": "true"},
 ]
@@ -29,7 +29,9 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 def table(rows=ROWS, delimiter=",", header=None):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header or rows[0], *(row.values() for row in rows)])
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header or rows[0], *(row.values() for row in rows)]
+    )
     return text.getvalue()
 
 
@@ -45,7 +47,9 @@ SAVED = {
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "windows.JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "keys.jsonl": LINES.replace('"prompt"', '" Prompt"').replace('"chosen"', '"CHOSEN"'),
-    "unused.jsonl": "".join(json.dumps(row | {"id": junk}) + "\n" for row, junk in zip(ROWS, (1, "a", [{}]), strict=True)),
+    "unused.jsonl": "".join(
+        json.dumps(row | {"id": junk}) + "\n" for row, junk in zip(ROWS, (1, "a", [{}]), strict=True)
+    ),
     "rows.jsonl.gz": gzip.compress(LINES.encode()),
     "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "plain.csv": table(),
@@ -85,7 +89,16 @@ def test_parquet_folders_globs_lists_saved_sets_and_hub_ids(job, expected, monke
     asked = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *names, **options: asked.append((names, options)) or dataset)
     hub = {"path": "owner/set", "name": "small", "split": "train[:3]", "revision": "v1"}
-    for source in ("rows.parquet", "saved", {"path": "splits", "split": "other"}, "parts", "parts/*.jsonl", parts, "named", hub):
+    for source in (
+        "rows.parquet",
+        "saved",
+        {"path": "splits", "split": "other"},
+        "parts",
+        "parts/*.jsonl",
+        parts,
+        "named",
+        hub,
+    ):
         assert sequences(job(dataset__train=source)) == expected, source
     assert asked == [(("owner/set", "small"), {"split": "train[:3]", "revision": "v1"})]
     assert neuron_po.plan(job(), dataset, dataset.select([0, 1]))["eval_examples"] == 2
@@ -102,9 +115,16 @@ BAD_ROWS = {
     "broken.jsonl": (LINES + '{"prompt": "a", \n' + LINES, "line 4: not valid JSON"),
     "missing.jsonl": (LINES + '\n{"prompt": "a", "chosen": "b"}\n' + LINES, "line 5: column 'rejected': is missing"),
     "null.json": (json.dumps([*ROWS, ROWS[0] | {"chosen": None}, *ROWS], indent=1), "line 17: column 'chosen'"),
+    "lost.jsonl": (LINES + '{"chosen": "a b", "rejected": "a c"}\n' + LINES, "line 4: column 'prompt': is missing"),
     "number.jsonl": (LINES + json.dumps(ROWS[0] | {"chosen": 7}) + "\n" + LINES, "line 4: column 'chosen': needs text"),
-    "half.jsonl": (LINES + json.dumps(ROWS[0] | {"chosen": "\ud83d"}) + "\n" + LINES, "line 4: column 'chosen': holds half"),
-    "twice.jsonl": (LINES + '{"prompt": "a", "chosen": "b", "chosen": "c"}\n' + LINES, "line 4: column 'chosen': appears twice"),
+    "half.jsonl": (
+        LINES + json.dumps(ROWS[0] | {"chosen": "\ud83d"}) + "\n" + LINES,
+        "line 4: column 'chosen': holds half",
+    ),
+    "twice.jsonl": (
+        LINES + '{"prompt": "a", "chosen": "b", "chosen": "c"}\n' + LINES,
+        "line 4: column 'chosen': appears twice",
+    ),
     "deep.jsonl": (LINES + '{"prompt": ' + "[" * 100_000 + "\n" + LINES, "line 4: the row is nested over 32"),
     "large.jsonl": (LINES + "x" * (MAX_ROW_CHARACTERS + 9) + "\n" + LINES, "line 4: the row is over 2,000,000"),
     "comma.csv": (table() + "a,b,c,d\n" + table(), "line 6: 4 cells under a header of 3"),

@@ -26,7 +26,11 @@ def kit(request, job, zoo):
             return self.ids(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
         def job(self, *rows, type="dpo", **changes):
-            return job(type, **{"model": zoo.model(tokenizer=request.param), "dataset__train": list(rows), "shape": [1, 512]} | changes)
+            return job(
+                type,
+                **{"model": zoo.model(tokenizer=request.param), "dataset__train": list(rows), "shape": [1, 512]}
+                | changes,
+            )
 
         def one(self, row, **changes):
             ((prompt, answers, _),) = ids_of(self.job(row, **changes))
@@ -43,8 +47,14 @@ def pair(prompt, chosen=" yes", rejected=" no"):
 
 
 def test_one_bos_only_where_the_tokenizer_adds_one_A01_A03_A04(kit):
-    assert kit.one(pair("the cat")) == (kit.bos + kit.ids("the cat"), [[*kit.ids("a yes")[1:], kit.eos], [*kit.ids("a no")[1:], kit.eos]])
-    assert kit.one({"prompt": "the cat", "completion": " yes", "label": 1}, type="kto")[0] == kit.tokenizer("the cat").input_ids
+    assert kit.one(pair("the cat")) == (
+        kit.bos + kit.ids("the cat"),
+        [[*kit.ids("a yes")[1:], kit.eos], [*kit.ids("a no")[1:], kit.eos]],
+    )
+    assert (
+        kit.one({"prompt": "the cat", "completion": " yes", "label": 1}, type="kto")[0]
+        == kit.tokenizer("the cat").input_ids
+    )
     assert neuron_po.plan(kit.job(pair("the cat")), show=1)["shown"][0]["prompt"]["ids"] == kit.bos + kit.ids("the cat")
     if kit.bos:
         assert kit.one(pair("<s>the cat"))[0].count(1) == 1
@@ -53,7 +63,9 @@ def test_one_bos_only_where_the_tokenizer_adds_one_A01_A03_A04(kit):
 def test_a_chat_is_its_whole_render_with_one_stop_token_A02_A05_A28(kit):
     prompt, answers = kit.one(pair([user("why")], [assistant("yes")], [assistant("no")]))
     assert prompt == kit.chat([user("why")], add_generation_prompt=True)
-    assert [prompt + answer for answer in answers] == [kit.chat([user("why"), assistant(text)]) for text in ("yes", "no")]
+    assert [prompt + answer for answer in answers] == [
+        kit.chat([user("why"), assistant(text)]) for text in ("yes", "no")
+    ]
     assert [answer.count(kit.eos) for answer in answers] == [1, 1]
 
 
@@ -72,8 +84,13 @@ def test_eos_is_scored_although_it_is_also_the_padding_A07_A10(kit):
 
 def test_a_long_prompt_is_cut_first_from_its_start_and_keeps_its_bos_A09(kit):
     whole = kit.ids("the cat sat on the red dog it is")
-    assert kit.one(pair("the cat sat on the red dog it is"), dataset__max_length=8)[0] == kit.bos + whole[len(kit.bos) - 6 :]
-    kept = kit.one(pair("the cat sat on the red dog it is"), dataset__max_length=8, dataset__truncation_mode="keep_start")[0]
+    assert (
+        kit.one(pair("the cat sat on the red dog it is"), dataset__max_length=8)[0]
+        == kit.bos + whole[len(kit.bos) - 6 :]
+    )
+    kept = kit.one(
+        pair("the cat sat on the red dog it is"), dataset__max_length=8, dataset__truncation_mode="keep_start"
+    )[0]
     assert kept == (kit.bos + whole)[:6]
 
 
@@ -107,7 +124,9 @@ def test_one_long_row_is_reported_and_does_not_change_the_shape_A16(kit):
 def test_a_trailing_space_that_fuses_with_the_answer_loses_no_text_A17(kit):
     prompt, answers = kit.one(pair("A: ", "yes", "no"))
     assert prompt == kit.bos + kit.ids("A:")
-    assert [prompt + answer for answer in answers] == [[*kit.bos, *kit.ids(text), kit.eos] for text in ("A: yes", "A: no")]
+    assert [prompt + answer for answer in answers] == [
+        [*kit.bos, *kit.ids(text), kit.eos] for text in ("A: yes", "A: no")
+    ]
 
 
 def test_a_rendered_prompt_that_is_no_prefix_aligns_on_the_common_part_A19(kit):
@@ -117,13 +136,22 @@ def test_a_rendered_prompt_that_is_no_prefix_aligns_on_the_common_part_A19(kit):
 
 
 def test_sft_scores_every_assistant_turn_without_markers_A21(kit):
-    turns = [{"role": "system", "content": "be good"}, user("what"), assistant("a cat"), user("why"), assistant("it is"), user("unanswered")]
+    turns = [
+        {"role": "system", "content": "be good"},
+        user("what"),
+        assistant("a cat"),
+        user("why"),
+        assistant("it is"),
+        user("unanswered"),
+    ]
     eos = kit.tokenizer.eos_token
     assert kit.scored({"messages": turns}) == f"a cat{eos}\nit is{eos}\n"
 
 
 def test_turns_that_lose_their_reasoning_in_history_keep_the_whole_render_A20(kit):
-    template = kit.tokenizer.chat_template.replace("m.content", "m.content if loop.last else m.content.split('|')[-1].strip()")
+    template = kit.tokenizer.chat_template.replace(
+        "m.content", "m.content if loop.last else m.content.split('|')[-1].strip()"
+    )
     Path("reasoning.jinja").write_text(template)
     turns, eos = [user("what"), assistant("hm | a cat"), user("why"), assistant("so | it is")], kit.tokenizer.eos_token
     prompt, (answer,) = kit.one({"messages": turns}, type="sft", dataset__chat_template="reasoning.jinja")
@@ -133,13 +161,20 @@ def test_turns_that_lose_their_reasoning_in_history_keep_the_whole_render_A20(ki
 
 @pytest.mark.parametrize(
     ("chosen", "rejected", "shared"),
-    [("Yes ", "No!", ""), ("it is red", "it is red now", "it is red"), ("it is small", "it is sun", "it is"), ("a cat", "", "")],
+    [
+        ("Yes ", "No!", ""),
+        ("it is red", "it is red now", "it is red"),
+        ("it is small", "it is sun", "it is"),
+        ("a cat", "", ""),
+    ],
 )
 def test_an_implicit_prompt_and_each_answer_rebuild_the_original_A22(kit, chosen, rejected, shared):
     examples = examples_of(kit.job({"chosen": chosen, "rejected": rejected}))
     whole = examples.whole(0)
     assert whole.prompt.tolist() == kit.bos + kit.ids(shared)
-    assert [[*whole.prompt, *answer] for answer in whole.answers] == [[*kit.bos, *kit.ids(text), kit.eos] for text in (chosen, rejected)]
+    assert [[*whole.prompt, *answer] for answer in whole.answers] == [
+        [*kit.bos, *kit.ids(text), kit.eos] for text in (chosen, rejected)
+    ]
 
 
 def test_history_is_kept_and_the_prompt_appears_once_A24_A25(kit):
@@ -149,8 +184,14 @@ def test_history_is_kept_and_the_prompt_appears_once_A24_A25(kit):
 
 
 def test_tools_reach_the_template_or_the_template_is_refused_A26_A27(kit):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "rain", "arguments": '{"on": "cat"}'}}]}
-    row = pair([user("why"), call, {"role": "tool", "content": "wet"}], [call], [assistant("no")]) | {"tools": [{"name": "rain", "description": "sun"}]}
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "rain", "arguments": '{"on": "cat"}'}}],
+    }
+    row = pair([user("why"), call, {"role": "tool", "content": "wet"}], [call], [assistant("no")]) | {
+        "tools": [{"name": "rain", "description": "sun"}]
+    }
     shown = neuron_po.plan(kit.job(row, dataset__chat_template="chatml"), show=1)["shown"][0]
     assert '"description": "sun"' in shown["prompt"]["text"] and "tool\nwet" in shown["prompt"]["text"]
     assert '{"name": "rain", "arguments": {"on": "cat"}}' in shown["answers"][0]["parts"][0]["text"]
@@ -160,21 +201,31 @@ def test_tools_reach_the_template_or_the_template_is_refused_A26_A27(kit):
 
 def test_strings_are_wrapped_only_on_request_and_plan_says_which_A29(kit):
     assert list(neuron_po.plan(kit.job(pair("why")))["layouts"]) == ["chosen, prompt, rejected; as plain text"]
-    assert kit.one(pair("why", "yes", "no"), dataset__chat_template="model") == kit.one(pair([user("why")], [assistant("yes")], [assistant("no")]))
+    assert kit.one(pair("why", "yes", "no"), dataset__chat_template="model") == kit.one(
+        pair([user("why")], [assistant("yes")], [assistant("no")])
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("chatml", "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n[A<|im_end|>\n]"),
-        ("llama_3", "<|start_header_id|>system<|end_header_id|>\n\nS<|eot_id|><|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n[A<|eot_id|>]"),
+        ("chatml", "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n"
+                   "<|im_start|>assistant\n[A<|im_end|>\n]"),
+        ("llama_3", "<|start_header_id|>system<|end_header_id|>\n\nS<|eot_id|>"
+                    "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"
+                    "<|start_header_id|>assistant<|end_header_id|>\n\n[A<|eot_id|>]"),
         ("zephyr", "<|system|>\nS<|endoftext|>\n<|user|>\nQ<|endoftext|>\n<|assistant|>\n[A<|endoftext|>\n]"),
         ("gemma", "<start_of_turn>user\nS\n\nQ<end_of_turn>\n<start_of_turn>model\n[A<end_of_turn>\n]"),
         ("phi_3", "<|system|>\nS<|end|>\n<|user|>\nQ<|end|>\n<|assistant|>\n[A<|end|>\n]"),
     ],
 )  # fmt: skip
 def test_the_named_templates(job, zoo, name, text):
-    made = job("sft", model=zoo.model(tokenizer="base"), dataset__train=[{"system": "S", "prompt": "Q", "completion": "A"}], shape=[1, 128])
+    made = job(
+        "sft",
+        model=zoo.model(tokenizer="base"),
+        dataset__train=[{"system": "S", "prompt": "Q", "completion": "A"}],
+        shape=[1, 128],
+    )
     with pytest.raises(Refused, match="no chat template"):
         neuron_po.plan(made)
     shown = neuron_po.plan(made, overrides=[f"dataset.chat_template={name}"], show=1)["shown"][0]

@@ -24,7 +24,10 @@ def from_wandb():
 def from_mlflow():
     import mlflow
 
-    return [metric.value for metric in mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "train/loss")]
+    return [
+        metric.value
+        for metric in mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "train/loss")
+    ]
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])

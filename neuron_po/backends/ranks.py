@@ -34,9 +34,11 @@ class Ranks:
         if self.world > 1:
             store = next(dist.rendezvous("env://", timeout=TIMEOUT))[0]
             prefix = f"neuron-po/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-            self.store = dist.PrefixStore(prefix, store)
+            self.store: Any = dist.PrefixStore(prefix, store)
             with console.native_output_to(None):
-                self._group = dist.ProcessGroupGloo(dist.PrefixStore("host", self.store), self.rank, self.world, TIMEOUT)
+                self._group: Any = dist.ProcessGroupGloo(
+                    dist.PrefixStore("host", self.store), self.rank, self.world, TIMEOUT
+                )
 
     @property
     def leads(self) -> bool:
@@ -109,7 +111,7 @@ class Ranks:
 
     def _watch(self, finished: threading.Event, parent: int) -> None:
         store = self.store.clone() if self.world > 1 else None
-        failure = None
+        failure: NeuronPoError | None = None
         while failure is None and not finished.wait(POLL_SECONDS):
             try:
                 if os.getppid() != parent:

@@ -50,7 +50,7 @@ def choose_backend(job: Job, planning: bool = False) -> Choice:
         raise Refused("compile: the xla backend traces its own graphs, and does not use torch.compile; remove it.")
     if job.replay and name != "xla":
         raise Refused(f"replay: only the xla backend replays graphs, and this job runs on {name}.")
-    if job.compiler_flags and not chip:
+    if job.compiler_flags and (not chip or (name, job.compile) == ("neuron", False)):
         raise Refused(f"compiler_flags: they are for neuronx-cc, and this job runs on {name} without it.")
     if name == "xla" and (harmful := [key for key in DOWNCASTING_VARIABLES if os.environ.get(key, "0") != "0"]):
         raise Refused(f"{harmful[0]} would round the loss and the optimizer too. Unset it, and use `precision`.")

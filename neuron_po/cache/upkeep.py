@@ -54,7 +54,8 @@ def verify(registry: Registry, repair: bool) -> dict[str, Any]:
     """Repairing removes what is damaged, so that the next precompile or pull makes it again."""
     with registry.lock() if repair else contextlib.nullcontext():
         entries = [entry for entry in registry.entries() if entry.is_ours and not entry.newer]
-        problems, remove = {}, []
+        problems: dict[Path, str] = {}
+        remove = []
         for entry in entries:
             if faults := entry.faults():
                 problems |= faults

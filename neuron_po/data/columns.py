@@ -68,6 +68,11 @@ class Columns:
                 return found[0]
         return None
 
+    def is_null(self, role: str) -> bool:
+        """The column is there, and holds nothing."""
+        names = {name for group in NAMES[role] for name in group}
+        return self.find(role) is None and any(column_key(name) in names for name in self.header)
+
     def ambiguous(self, readings: list[dict[str, Any]]) -> Refused:
         lines = [", ".join(f"{role}: {name}" for role, name in (self.mapping | one).items()) for one in readings]
         choices = "".join(f"\n  dataset.columns: {{{line}}}" for line in lines)
@@ -76,7 +81,7 @@ class Columns:
     def missing(self, role: str) -> BadRow:
         name = self.mapping.get(role, NAMES[role][0][0])
         return BadRow(
-            f"is missing or null. The row has: {', '.join(map(str, self.header[:20]))}. "
+            f"is missing or null. The row has: {', '.join(list(self.values)[:20])}. "
             f"If another column holds it, set dataset.columns: {{{role}: NAME}}",
             name,
         )

@@ -28,6 +28,7 @@ ENTRY = np.dtype(
         ("answer_hashes", "<u8", 2),
     ]
 )
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 MALFORMED, EQUAL = "malformed", "equal answers"
 
 
@@ -76,8 +77,7 @@ class Encoder:
                 result.dropped.append((number, MALFORMED))
                 result.problems.append(f"{row.where}: {error}")
                 continue
-            columns = ", ".join(role if role == name else f"{role} from {name}" for role, name in sorted(used.items()))
-            result.layouts[f"{columns}; as {'plain text' if isinstance(record.prompt, str) else 'chat turns'}"] += 1
+            result.layouts[_describe(record, used)] += 1
         if pending:
             self._tokenize(pending, result)
         return result
@@ -173,6 +173,14 @@ class Encoder:
         if not text.endswith(self.eos) and text.rstrip().endswith(self.eos) and self.eos_id in answer:
             return answer
         return np.append(_without_trailing(answer, self.eos_id), np.int32(self.eos_id))
+
+
+def _describe(record: Record, used: dict[str, str]) -> str:
+    columns = ", ".join(role if role == name else f"{role} from {name}" for role, name in sorted(used.items()))
+    if isinstance(record.prompt, str):
+        return f"{columns}; as plain text"
+    unusual = any(turn["role"] not in _USUAL_ROLES for turns in (record.prompt, *record.answers) for turn in turns)
+    return f"{columns}; as chat turns" + ", with a role that is not system, user, assistant or tool" * unusual
 
 
 def _without_trailing(ids: np.ndarray, token: int) -> np.ndarray:

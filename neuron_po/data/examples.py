@@ -1,6 +1,7 @@
 """The examples that a job trains and evaluates on: tokenized, split, cut, with every loss counted."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,11 @@ class Examples:
         self.dropped: list[dict[str, list[int]]] = [dict(store.dropped) for store in stores]
         """For each store, the rows dropped for each reason."""
         kept = self._drop()
-        held_out = self._held_out() if isinstance(job.dataset.eval, float) and not stores[1:] else self.store_of == 1
+        held_out = (
+            self._held_out(share)
+            if isinstance(share := job.dataset.eval, float) and not stores[1:]
+            else self.store_of == 1
+        )
         self.train, self.eval = np.flatnonzero(kept & ~held_out), np.flatnonzero(kept & held_out)
 
     def _drop(self) -> np.ndarray:
@@ -62,20 +67,20 @@ class Examples:
             kept &= ~hit
         return kept
 
-    def _held_out(self) -> np.ndarray:
+    def _held_out(self, share: float) -> np.ndarray:
         """Whole prompts, in the order of their hashes: the same ones whatever the seed, shape or row order."""
         hashes = self.entries["prompt_hash"]
         prompts, counts = np.unique(hashes, return_counts=True)
         if len(prompts) < 2:
             raise Refused("dataset.eval: a fraction is split by prompt, and the data has fewer than two prompts.")
-        wanted = np.searchsorted(np.cumsum(counts), round(self.job.dataset.eval * len(hashes)))  # type: ignore[operator, arg-type]
+        wanted = np.searchsorted(np.cumsum(counts), round(share * len(hashes)))
         return hashes <= prompts[min(int(wanted), len(prompts) - 2)]
 
     def whole(self, number: int) -> Example:
         entry = self.entries[number]
         ends = np.cumsum([entry["start"], entry["prompt"], *entry["answers"][: self.job.answers]]).tolist()
         ids = self.stores[self.store_of[number]].ids
-        return Example(ids[ends[0] : ends[1]], [ids[start:end] for start, end in zip(ends[1:], ends[2:], strict=False)])
+        return Example(ids[ends[0] : ends[1]], [ids[start:end] for start, end in pairwise(ends[1:])])
 
     def __getitem__(self, number: int) -> Example:
         return self._cut(self.whole(number), number, self.prompts[number], self.answers[number])
@@ -108,8 +113,6 @@ class Examples:
                 why = ", ".join(f"{count} {reason}" for reason, count in self.dropped_counts(store).items())
                 first = "".join(f"\n{problem}" for problem in self.stores[store].problems[:1])
                 raise Refused(f"{key}: no example is left ({'dropped: ' + why if why else 'it has no rows'}).{first}")
-        if self.job.needs_baseline and len(self.train) < 2:
-            raise Refused("dataset.train: KTO's baseline needs at least two examples.")
 
 
 def load_examples(job: Job, chat: Chat, room: Room, train: Any = None, evaluation: Any = None) -> Examples:

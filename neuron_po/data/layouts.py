@@ -97,6 +97,8 @@ class Layouts:
             before.insert(0, {"role": "system", "content": system})
         if isinstance(prompt, str | None) and all(isinstance(answer, str) for answer in answers):
             record = self._from_strings(prompt, answers)
+            if prompt is None and columns.is_null("prompt") and not self.transcripts.is_rendered(record.prompt):
+                raise columns.missing("prompt")
             instructions = self.has_template and columns.used.get("prompt") == "instruction"
             wrap = before or needs_turns or instructions or (self.wraps_text and record.prompt)
             if not wrap or self.transcripts.is_rendered(record.prompt):

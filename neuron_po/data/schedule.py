@@ -42,7 +42,7 @@ class Schedule:
 
     def _step(self, order: np.ndarray, start: int) -> Step:
         members = order[start : start + self.settings.batch_size]
-        if not self.examples.job.needs_baseline:
+        if not self.examples.job.needs_baseline or len(self.examples.train) == 1:
             return Step(members, None)
         prompts = self.examples.entries["prompt_hash"]
         if len(members) == 1:

@@ -43,10 +43,20 @@ class Reader:
     def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
         for part in self.parts:
             if isinstance(part, Path):
-                yield from _file_rows(part, known_columns)
+                yield from _like_the_first(_file_rows(part, known_columns))
             else:
                 batches = part.with_format("arrow").iter(256)
                 yield from _arrow_rows(batches, self.key, known_columns)
+
+
+def _like_the_first(rows: Iterator[Row]) -> Iterator[Row]:
+    """A key that a JSON row lacks is null, as in a table, so that a lost prompt is not taken for another layout."""
+    blank: dict[str, None] = {}
+    for row in rows:
+        if isinstance(row.content, dict):
+            blank = blank or dict.fromkeys(row.content)
+            row.content = blank | row.content
+        yield row
 
 
 def _open(item: Any, key: str) -> list[Any]:

@@ -109,7 +109,7 @@ def _write(folder: Path, chunks: Iterator[tuple[int, Encoded]], label: str) -> N
 def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
     chunk, first, size = list[Row](), 0, 0
     for row in rows:
-        if isinstance(row.content, dict) and all(value in (None, "") for value in row.content.values()):
+        if isinstance(row.content, dict) and all(value is None for value in row.content.values()):
             continue
         chunk.append(row)
         size += row.size

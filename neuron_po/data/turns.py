@@ -2,6 +2,7 @@
 
 import ast
 import json
+import unicodedata
 from typing import Any
 
 from neuron_po.data.rows import MAX_TURNS, BadRow, column_key
@@ -62,7 +63,7 @@ def _turn(item: Any) -> Turn:
     role = role.get("role") if isinstance(role, dict) else role
     if not isinstance(role, str):
         raise BadRow(f"a turn has no role; its keys are {', '.join(map(str, item))}")
-    role = column_key(role)
+    role = column_key(unicodedata.normalize("NFKC", role)).strip(".:")
     text = next((fields.pop(key) for key in _TEXT_KEYS if key in fields), None)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if role in _CALL_ROLES:

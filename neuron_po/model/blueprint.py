@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from neuron_po.data.chat import Chat
 from neuron_po.errors import Refused, first_line
@@ -81,6 +82,8 @@ class Blueprint:
         """With neither `adapter` nor `lora`, the model has no LoRA."""
         self.source, self.adapter, self.reward = source, adapter, reward
         self.config = config
+        if reward and config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            raise Refused(f"type: transformers has no {config.model_type} classifier to export a reward model as.")
         self.shardable = self.config.model_type in SHARDED
         self.stored_vocabulary = self.config.vocab_size
         stored = _stored_config(adapter, reward) if adapter else {}
@@ -154,7 +157,7 @@ class Blueprint:
 
     def trainable(self) -> dict[str, tuple[int, int]]:
         """The shape of every trained tensor, under PEFT's name for it, in the order of the flat buffer."""
-        shapes = {}
+        shapes: dict[str, tuple[int, int]] = {}
         for site in self.sites:
             shapes |= {site.a: (site.rank, site.inputs), site.b: (site.outputs, site.rank)}
         if self.tokens:

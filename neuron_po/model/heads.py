@@ -95,7 +95,7 @@ class _FrozenLogits(torch.autograd.Function):
         return top + torch.log(mass), picked, *statistics
 
     @staticmethod
-    def backward(ctx: Any, of_mass: Tensor, of_picked: Tensor, *_: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, of_mass: Tensor, of_picked: Tensor, *_: Tensor) -> tuple[Any, ...]:
         head, (direction, column, picked) = ctx.head, ctx.saved_tensors
         of_picked = of_picked * head.slope(picked) if head.softcap else of_picked
         gradient = of_mass[:, None] * direction + of_picked[:, None] * head.weight.index_select(0, column)

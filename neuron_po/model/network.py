@@ -72,7 +72,7 @@ class Network:
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
         """A batch on the device. The last tensor stays on the host: it holds the attention blocks."""
-        tokens, entries, weights, blocks = batch.tokens, batch.entries, batch.weights, [batch.tokens.shape[2]]
+        tokens, entries, weights, blocks = batch.tokens, batch.entries, batch.weights, [(batch.tokens.shape[2], -1)]
         if self.backend.skips_padding and self.blueprint.takes_forest:
             tokens, entries, blocks = without_padding(batch, self.backend.attention_block)
         if self.backend.skips_unused_entries:
@@ -107,9 +107,9 @@ class Network:
         hidden = embed(self.table, tokens[0], self.vocabulary, adapter.get(rows_name(blueprint.embedding)), backend)
         if self.checkpointing and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden.requires_grad_()
-        lengths = [tokens.shape[2]] if blocks is None else blocks.tolist()
+        parts = [(tokens.shape[2], -1)] if blocks is None else blocks.tolist()
         window = getattr(blueprint.config, "sliding_window", None)
-        forest = Forest.grow(tokens, lengths, window, backend.dtype, backend.fused_attention)
+        forest = Forest.grow(tokens, parts, window, backend.dtype, backend.fused_attention)
         # A model from before transformers' attention interface takes the mask as it is.
         attention = {"forest": forest} if blueprint.takes_forest else {"attention_mask": forest.masks[window][0]}
         hidden = self.trunk(inputs_embeds=hidden, position_ids=tokens[1], use_cache=False, **attention)[0]

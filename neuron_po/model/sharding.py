@@ -53,8 +53,15 @@ class Shard:
         query, key = (self._features(self.heads), heads * width), (self._features(self.kv_heads), kv_heads * width)
         mlp = self._even(config.intermediate_size), config.intermediate_size
         segments = {
-            **{"q_proj": [query], "k_proj": [key], "v_proj": [key], "o_proj": [query], "qkv_proj": [query, key, key]},
-            **{"gate_proj": [mlp], "up_proj": [mlp], "down_proj": [mlp], "gate_up_proj": [mlp, mlp]},
+            "q_proj": [query],
+            "k_proj": [key],
+            "v_proj": [key],
+            "o_proj": [query],
+            "qkv_proj": [query, key, key],
+            "gate_proj": [mlp],
+            "up_proj": [mlp],
+            "down_proj": [mlp],
+            "gate_up_proj": [mlp, mlp],
         }[module.rpartition(".")[2]]
         starts = np.cumsum([0, *(length for _, length in segments)])
         joined = [np.where(index >= 0, index + start, -1) for (index, _), start in zip(segments, starts, strict=False)]
@@ -84,7 +91,7 @@ class _Enter(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.backend.all_reduce(gradient, "tensor"), None
 
 
@@ -96,7 +103,7 @@ class _Leave(torch.autograd.Function):
         return backend.all_reduce(tensor, "tensor")
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 

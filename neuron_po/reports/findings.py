@@ -39,8 +39,8 @@ def _both_falling(run: RunView) -> Finding | None:
     remedy = "raise loss.desirable_weight" if run.job.type == "kto" else "add an SFT term with loss.type=[sigmoid,sft]"
     return Finding(
         "Both log-probabilities are falling",
-        f"Chosen answers fell from {-before:.1f} under the reference to {-before - fall:.1f}, and rejected ones fell too. "
-        "The model is moving to text that is in neither.",
+        f"Chosen answers fell from {-before:.1f} under the reference to {-before - fall:.1f}, and rejected ones fell "
+        "too. The model is moving to text that is in neither.",
         f"Lower train.learning_rate, raise loss.beta, or {remedy}.",
     )
 
@@ -68,7 +68,8 @@ def _overfitting(run: RunView) -> Finding | None:
     when = f"at step {steps[held_out.index(best)]}" if held_out[1:] else "at the start"
     return Finding(
         "The model is overfitting",
-        f"The held-out loss rose from {best:.3f} {when} to {held_out[-1]:.3f}, while the training loss fell to {_late(losses):.3f}.",
+        f"The held-out loss rose from {best:.3f} {when} to {held_out[-1]:.3f}, "
+        f"while the training loss fell to {_late(losses):.3f}.",
         "Train for fewer steps or on more data, or set train.eval_steps and train.load_best_model_at_end=true.",
     )
 
@@ -96,6 +97,7 @@ def _baseline_stuck(run: RunView) -> Finding | None:
         return None
     return Finding(
         "KTO's baseline is stuck at zero",
-        f"Before its clamp it is {_late(raw):.1f}: even unrelated answers keep losing probability, so it holds nothing back.",
+        f"Before its clamp it is {_late(raw):.1f}: even unrelated answers keep losing probability, "
+        "so it holds nothing back.",
         "Lower train.learning_rate or loss.undesirable_weight. A baseline that is only a little below zero is normal.",
     )

@@ -74,7 +74,8 @@ def summary(folder: Path) -> None:
         console.say(f"{finding.title}. {finding.evidence} {finding.remedy}", "yellow", console.out)
     early = " (stopped early)" * (latest["step"] < run.state["max_steps"])
     lines = [
-        f"Trained {latest['step']} steps{early} in {latest['train_runtime']:.0f} s, {latest['train_samples_per_second']:.2f} examples a second."
+        f"Trained {latest['step']} steps{early} in {latest['train_runtime']:.0f} s, "
+        f"{latest['train_samples_per_second']:.2f} examples a second."
     ]
     if "eval_loss" in latest:
         lines.append(f"Held-out accuracy: {accuracy:.1%}, " if accuracy is not None else "Held-out ")

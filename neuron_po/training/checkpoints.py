@@ -43,20 +43,20 @@ def save(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint, limit:
     # Any from a later step was passed over as damaged.
     sound = [
         step
-        for step in _steps(folder)
+        for step in steps(folder)
         if step <= checkpoint.history.step and (folder.path / f"checkpoint-{step}" / MARKER).exists()
     ]
-    for step in set(_steps(folder)) - set(sound[:limit]):
+    for step in set(steps(folder)) - set(sound[:limit]):
         folder.remove(f"checkpoint-{step}/", first=f"checkpoint-{step}/{MARKER}")
 
 
-def _steps(folder: RunFolder) -> list[int]:
+def steps(folder: RunFolder) -> list[int]:
     names = {name.partition("/")[0] for name in folder.written() if name.startswith("checkpoint-")}
     return sorted((int(name.removeprefix("checkpoint-")) for name in names), reverse=True)
 
 
 def newest(folder: RunFolder) -> Path | None:
-    for step in _steps(folder):
+    for step in steps(folder):
         path = folder.path / f"checkpoint-{step}"
         if not (fault := _fault(path)):
             return path

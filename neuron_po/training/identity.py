@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from neuron_po.backends.hardware import neuron_instance
 from neuron_po.data.examples import Examples
 from neuron_po.errors import Refused
 from neuron_po.files import FORMAT_VERSION, check_version, digest_files, digest_json, read_json, write_json
@@ -58,8 +59,8 @@ class RunRecord:
         ]
         if changes:
             raise Refused(
-                f"{folder} holds a {'finished' if self.finished else 'stopped'} run of another job: {'; '.join(changes)}."
-                "\nChoose another output_dir, or start again with --overwrite."
+                f"{folder} holds a {'finished' if self.finished else 'stopped'} run of another job: "
+                f"{'; '.join(changes)}.\nChoose another output_dir, or start again with --overwrite."
             )
 
 
@@ -93,6 +94,13 @@ def identify(
     )
 
 
+def is_unchanged(job: Job, folder: Path) -> bool:
+    """Whether the job is the one that the run began with, wherever the folder lies."""
+    stored = load_job(folder / JOB)
+    moved = {"output_dir": stored.output_dir} | ({"precision": stored.precision} if job.precision == "auto" else {})
+    return job.model_dump() | moved == stored.model_dump()
+
+
 def with_kept_adapter(job: Job, folder: Path, always: bool = False) -> Job:
     """The run's own copy stands in for a start adapter that is no longer where the job says."""
     gone = job.adapter and Path(job.adapter).is_absolute() and not Path(job.adapter).exists()
@@ -102,9 +110,9 @@ def with_kept_adapter(job: Job, folder: Path, always: bool = False) -> Job:
 
 
 def open_run(folder: Path, overrides: list[str]) -> tuple[Job, RunRecord]:
-    """The run's job, freed of the machine that it ran on."""
+    """The run's job. Off a Neuron machine, whose cache it would want to hit, it is freed of where it ran."""
     record = RunRecord.read(folder)
     if record is None:
         raise Refused(f"{folder} is not a run's folder: it has no {RUN}.")
-    job = load_job(folder / JOB, [*_ANY_MACHINE, *overrides])
+    job = load_job(folder / JOB, overrides if neuron_instance() else [*_ANY_MACHINE, *overrides])
     return with_kept_adapter(job.model_copy(update={"output_dir": str(folder)}), folder, always=True), record

@@ -122,8 +122,9 @@ def _supervise(processes: list[subprocess.Popen], folder: Path, on_log: Callable
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             running = None in statuses and time.monotonic() < deadline
             *lines, unread = (unread + log.read()).split("\n")
-            for line in lines if on_log else ():
-                on_log(json.loads(line))  # type: ignore[misc]
+            if on_log:
+                for line in lines:
+                    on_log(json.loads(line))
     if not any(statuses):
         return
     killed = [(rank, -status) for rank, status in enumerate(statuses) if status and status < 0]

@@ -107,12 +107,15 @@ def describe_data(setup: Setup, schedule: Schedule) -> dict[str, Any]:
         "steps": schedule.steps,
         "batches": batches,
         "fill": sum(map(sum, steps)) / (batches * math.prod(job.shape)),
-        "warnings": _warnings(setup, examples),
+        "warnings": _warnings(setup, schedule),
     }
 
 
-def _warnings(setup: Setup, examples: Examples) -> list[str]:
-    job, found = setup.job, inspection.warnings(examples)
+def _warnings(setup: Setup, schedule: Schedule) -> list[str]:
+    job, examples = setup.job, schedule.examples
+    found = inspection.warnings(examples)
+    if schedule.steps == 1 and (job.train.warmup_ratio or job.train.warmup_steps):
+        found.append("the only step warms up at a learning rate of 0, so nothing trains. Lower train.batch_size.")
     if job.type == "kto" and (skew := imbalance(job, examples.values[examples.train])):
         found.append(skew)
     if job.train.learning_rate < LOW_LEARNING_RATE:

@@ -68,7 +68,7 @@ class ReferenceScores:
         return self.schedule.examples.mismatched(*self.pairs[place - len(self.numbers)])
 
     def compute(self, passes: Passes, context: str, may_stop: Callable[[], None]) -> int:
-        """Pack across steps, whatever is stored already, and skip whole batches. Return how many examples were stored."""
+        """Pack across steps, whatever is stored already, and skip whole batches. Return how many were stored."""
         folder, total, reused = home() / "scores" / context, len(self.values), 0
         if passes.ranks.leads:
             folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

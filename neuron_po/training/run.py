@@ -32,7 +32,7 @@ from neuron_po.training import checkpoints, planning
 from neuron_po.training.compiling import Graphs
 from neuron_po.training.folder import SCORES, RunFolder
 from neuron_po.training.history import History
-from neuron_po.training.identity import RunRecord, identify, model_digests, with_kept_adapter
+from neuron_po.training.identity import RunRecord, identify, is_unchanged, model_digests, with_kept_adapter
 from neuron_po.training.loop import Loop, OnLog, timing
 from neuron_po.training.outputs import Outputs
 from neuron_po.training.passes import Passes
@@ -82,6 +82,9 @@ def train(
             stack.enter_context(folder.locked())
             _require_inputs_are_safe(job, folder)
             record = None if overwrite else RunRecord.read(folder.path)
+            # A run that failed before its first checkpoint has nothing to lose, and its remedy is a changed job.
+            if record and not record.finished and not checkpoints.steps(folder) and not is_unchanged(job, folder.path):
+                record = None
         if ranks.leads_node:
             require_writable(home(), "NEURON_PO_HOME")
         shared = ranks.share(record and asdict(record))
@@ -123,6 +126,8 @@ class _Run:
             setup.chat.date = setup.kept.date = ranks.share(setup.kept.date)
             examples = setup.load_examples(train_dataset, eval_dataset)
             planning.require_trainable(setup, examples)
+            if job.needs_baseline and len(examples.train) == 1:
+                raise Refused("dataset.train: KTO's baseline needs at least two examples.")
             self.schedule = Schedule(examples)
             self.policy = Model.open(setup, setup.blueprint, ranks)
             self.separate = Model.open(setup, setup.reference, ranks) if setup.reference else None

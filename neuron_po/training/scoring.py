@@ -32,9 +32,9 @@ def score(job: Job, ranks: Ranks, output: str, of_run: bool = False, train_datas
         )
     if ranks.leads:
         require_writable(target.parent, "--output")
-    job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"eval": None}), "reference": None})
+    job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"eval": None})})
     record = RunRecord.read(Path(job.output_dir)) if of_run else None
-    setup = prepare(job, record and Kept(record.kept.date, record.kept.precision, job.shape[1]))
+    setup = prepare(job, Kept(record.kept.date, record.kept.precision, job.shape[1]) if record else None)
     examples = setup.load_examples(train_dataset)
     model = Model.open(setup, setup.blueprint, ranks)
     if record:

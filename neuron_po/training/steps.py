@@ -85,7 +85,7 @@ class Steps:
         return RunFailed(
             f"The {what} of step {number + 1} is not finite, so the run stops without taking it. Its rows, from 0: "
             f"{', '.join(map(str, rows[:64]))}{' ...' if rows[64:] else ''}. Check them, lower train.learning_rate, "
-            "or set precision=float32."
+            "or set precision=float32; a changed job needs --overwrite."
         )
 
     def evaluate(self) -> Outcome:

@@ -11,7 +11,10 @@ def examples_of(job):
 def ids_of(job):
     """For each kept example: its prompt, its answers and its value."""
     examples = examples_of(job)
-    return [(examples[n].prompt.tolist(), [answer.tolist() for answer in examples[n].answers], examples.values[n]) for n in examples.train]
+    return [
+        (examples[n].prompt.tolist(), [answer.tolist() for answer in examples[n].answers], examples.values[n])
+        for n in examples.train
+    ]
 
 
 def user(text):

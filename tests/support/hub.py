@@ -30,17 +30,31 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
         if "recursive=true" not in url.query.lower():
             below = {prefix + name.removeprefix(prefix).partition("/")[0] for name in below}
-        return self.reply([{"type": "file" if name in files else "directory", "path": name, "oid": COMMIT, "size": 0} for name in sorted(below)])
+        return self.reply(
+            [
+                {"type": "file" if name in files else "directory", "path": name, "oid": COMMIT, "size": 0}
+                for name in sorted(below)
+            ]
+        )
 
     do_HEAD = do_GET
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if "/preupload/" in self.path:
-            return self.reply({"files": [{"path": one["path"], "uploadMode": "regular", "shouldIgnore": False} for one in json.loads(body)["files"]]})
+            return self.reply(
+                {
+                    "files": [
+                        {"path": one["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for one in json.loads(body)["files"]
+                    ]
+                }
+            )
         added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
         self.server.files |= {one["path"]: base64.b64decode(one["content"]) for one in added}
-        return self.reply({"commitUrl": f"http://127.0.0.1:{self.server.server_port}/{REPO}/commit/{COMMIT}", "commitOid": COMMIT})
+        return self.reply(
+            {"commitUrl": f"http://127.0.0.1:{self.server.server_port}/{REPO}/commit/{COMMIT}", "commitOid": COMMIT}
+        )
 
     def log_message(self, *_):
         """Silent."""

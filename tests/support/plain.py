@@ -30,13 +30,21 @@ def token_logps(model, prompt, answer):
 def scorer(model, tokenizer):
     def logps(prompt, answer):
         prompt_ids = tokenizer(prompt).input_ids
-        return token_logps(model, prompt_ids, [*tokenizer(prompt + answer).input_ids[len(prompt_ids) :], tokenizer.eos_token_id])
+        return token_logps(
+            model, prompt_ids, [*tokenizer(prompt + answer).input_ids[len(prompt_ids) :], tokenizer.eos_token_id]
+        )
 
     return logps
 
 
 def dpo(step, policy, reference, beta=0.1):
-    ratios = [[policy(row["prompt"], row[side]).sum() - reference(row["prompt"], row[side]).sum() for side in ("chosen", "rejected")] for row in step]
+    ratios = [
+        [
+            policy(row["prompt"], row[side]).sum() - reference(row["prompt"], row[side]).sum()
+            for side in ("chosen", "rejected")
+        ]
+        for row in step
+    ]
     return sum(-logsigmoid(beta * (chosen - rejected)) for chosen, rejected in ratios) / len(step)
 
 
@@ -50,7 +58,11 @@ def kto(step, policy, reference, beta=0.1, weights=(1.0, 1.0), baseline=True):
     total = 0
     for row in step:
         own = ratio(row["prompt"], row["completion"])
-        total += weights[0] * (1 - torch.sigmoid(beta * (own - level))) if row["label"] else weights[1] * (1 - torch.sigmoid(beta * (level - own)))
+        total += (
+            weights[0] * (1 - torch.sigmoid(beta * (own - level)))
+            if row["label"]
+            else weights[1] * (1 - torch.sigmoid(beta * (level - own)))
+        )
     return total / len(step)
 
 

@@ -54,13 +54,22 @@ class Running:
         for name in (".out", ".err"):
             self._output.with_suffix(name).touch()
         per_node = per_node or ranks
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node}
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+            "WORLD_SIZE": ranks,
+            "LOCAL_WORLD_SIZE": per_node,
+        }
         places = [shared | {"RANK": rank, "LOCAL_RANK": rank % per_node} for rank in range(ranks)] or [{}]
         os.environ["PYTHONPATH"] = str(ROOT)
         self.processes = []
         for place in places:
             environment = dict(os.environ) | {key: str(value) for key, value in (place | (env or {})).items()}
-            self.processes.append(_CONTEXT.Process(target=_child, args=(function, arguments, environment, os.getcwd(), self._output, before)))
+            self.processes.append(
+                _CONTEXT.Process(
+                    target=_child, args=(function, arguments, environment, os.getcwd(), self._output, before)
+                )
+            )
             self.processes[-1].start()
 
     @property
@@ -79,7 +88,9 @@ class Running:
         self.statuses = [process.exitcode for process in self.processes]
         for process in self.processes:
             process.kill()
-        assert None not in self.statuses and (status is None or set(self.statuses) == {status}), f"{self.statuses}\n{self.err[-3000:]}"
+        assert None not in self.statuses and (status is None or set(self.statuses) == {status}), (
+            f"{self.statuses}\n{self.err[-3000:]}"
+        )
         return self
 
     def json(self):

@@ -25,23 +25,44 @@ LANDMARKS = {
 
 
 def outcome(folder):
-    return plain.log_of(folder)[:-1], [(folder / name).read_bytes() for name in ("adapter/adapter_model.safetensors", "merged/model.safetensors")]
+    return plain.log_of(folder)[:-1], [
+        (folder / name).read_bytes() for name in ("adapter/adapter_model.safetensors", "merged/model.safetensors")
+    ]
 
 
 def run(zoo, folder, kills, seed):
     """Return how many kills landed in each phase."""
     draw, landed, expected = random.Random(seed), Counter(), {}
-    settings = {"train__num_train_epochs": 2, "train__shuffle": True, "train__save_steps": 2, "train__eval_steps": 4, "lora__dropout": 0.1}
+    settings = {
+        "train__num_train_epochs": 2,
+        "train__shuffle": True,
+        "train__save_steps": 2,
+        "train__eval_steps": 4,
+        "lora__dropout": 0.1,
+    }
     for trial in range(3 * kills):
         if landed.total() == kills:
             break
-        objective, ranks, tensor = case = draw.choice([("dpo", 2, 2), ("kto", 2, 1), *[("dpo", 0, 1), ("kto", 0, 1)] * (kills > 4)])
-        made = tiny.job(zoo, folder, objective, **settings, dataset__eval=0.2, packaging="model_and_adapter", tensor_parallel_size=tensor)
+        objective, ranks, tensor = case = draw.choice(
+            [("dpo", 2, 2), ("kto", 2, 1), *[("dpo", 0, 1), ("kto", 0, 1)] * (kills > 4)]
+        )
+        made = tiny.job(
+            zoo,
+            folder,
+            objective,
+            **settings,
+            dataset__eval=0.2,
+            packaging="model_and_adapter",
+            tensor_parallel_size=tensor,
+        )
         if case not in expected:
             cli("train", made, f"output_dir={folder / 'unbroken'}", "--overwrite", ranks=ranks)
             expected[case] = outcome(folder / "unbroken")
         output, phase = folder / f"run-{trial}", list(LANDMARKS)[trial % len(LANDMARKS)]
-        words, options = ("train", made, f"output_dir={output}"), {"ranks": ranks, "env": {"NEURON_PO_HOME": folder / f"home-{trial}"}}
+        words, options = (
+            ("train", made, f"output_dir={output}"),
+            {"ranks": ranks, "env": {"NEURON_PO_HOME": folder / f"home-{trial}"}},
+        )
         running, (landmark, delay) = start(*words, **options), LANDMARKS[phase]
         wait_until(lambda: seen(output, landmark) or not running.processes[0].is_alive())  # noqa: B023
         time.sleep(draw.uniform(0, delay))
@@ -64,4 +85,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         os.chdir(name)
         os.environ["NEURON_PO_HOME"] = f"{name}/home"
-        print("All bit-identical after these kills:", dict(run(tiny.Zoo(Path(name)), Path(name), int(sys.argv[1]) if sys.argv[1:] else 100, seed=1)))
+        print(
+            "All bit-identical after these kills:",
+            dict(run(tiny.Zoo(Path(name)), Path(name), int(sys.argv[1]) if sys.argv[1:] else 100, seed=1)),
+        )

@@ -24,31 +24,68 @@ WINDOW = 6
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": WINDOW},
-    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen2": {
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "max_window_layers": 1,
+        "tie_word_embeddings": True,
+    },
     "qwen3": {"head_dim": 16},
-    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "granite": {
+        "logits_scaling": 4.0,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.5,
+        "attention_multiplier": 0.2,
+    },
     "phi3": {"sliding_window": WINDOW},
-    "gemma2": {"head_dim": 8, "sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma2": {
+        "head_dim": 8,
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 8,
+    },
 }
-NINE_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 50, "vocab_size": 331}
+NINE_HEADS = {
+    "hidden_size": 36,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "intermediate_size": 50,
+    "vocab_size": 331,
+}
 
 
 def make_tokenizer(kind):
-    """`bpe` is byte-level, with ChatML and no BOS; `base` has no template; `pieces` is SentencePiece's way, with a BOS."""
+    """`bpe` is byte-level, with ChatML and no BOS; `base` has no template; `pieces` adds a BOS, like SentencePiece."""
     corpus = [" ".join(WORDS), " ".join(reversed(WORDS))] * 4
     if kind == "pieces":
         core = Tokenizer(models.BPE(unk_token="<unk>"))
-        core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace(prepend_scheme="first")
+        core.pre_tokenizer, core.decoder = (
+            pre_tokenizers.Metaspace(prepend_scheme="first"),
+            decoders.Metaspace(prepend_scheme="first"),
+        )
         alphabet = [chr(code) for code in (10, *range(33, 127))]
-        core.train_from_iterator(corpus, trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False))
+        core.train_from_iterator(
+            corpus,
+            trainers.BpeTrainer(
+                special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+            ),
+        )
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-        return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=WITH_BOS)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=WITH_BOS
+        )
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = ["<|endoftext|>"] + ["<|im_start|>", "<|im_end|>"] * (kind == "bpe")
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    core.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=320, special_tokens=special, initial_alphabet=alphabet, show_progress=False))
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[-1], chat_template=CHATML if kind == "bpe" else None)
+    core.train_from_iterator(
+        corpus,
+        trainers.BpeTrainer(vocab_size=320, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=special[-1], chat_template=CHATML if kind == "bpe" else None
+    )
 
 
 class Zoo:
@@ -63,8 +100,15 @@ class Zoo:
     def _model(self, family="llama", tokenizer="bpe", seed=0, shard_size="1GB", **changes):
         tokenizer, path = self.tokenizer(tokenizer), self._place(family)
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-        tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
-        config = AutoConfig.for_model(family, **{"num_hidden_layers": 2} | sizes | tokens | FAMILIES.get(family, {}) | changes)
+        tokens = {
+            "vocab_size": len(tokenizer),
+            "eos_token_id": tokenizer.eos_token_id,
+            "bos_token_id": None,
+            "pad_token_id": None,
+        }
+        config = AutoConfig.for_model(
+            family, **{"num_hidden_layers": 2} | sizes | tokens | FAMILIES.get(family, {}) | changes
+        )
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config)
         with torch.no_grad():
@@ -77,7 +121,9 @@ class Zoo:
 
     def _adapter(self, model, seed=1, **changes):
         torch.manual_seed(seed)
-        config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | changes)
+        config = LoraConfig(
+            **{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | changes
+        )
         path = self._place("adapter")
         get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(path)
         return str(path)
@@ -89,12 +135,16 @@ def rows(kind="dpo", count=14, seed=0):
     def text(least, most):
         return "".join(f" {word}" for word in draw.choices(WORDS, k=draw.randint(least, most)))
 
-    made = [{"prompt": f"{number}{text(3, 12)}", "chosen": f" yes{text(1, 9)}", "rejected": f" no{text(1, 9)}"} for number in range(count)]
+    made = [
+        {"prompt": f"{number}{text(3, 12)}", "chosen": f" yes{text(1, 9)}", "rejected": f" no{text(1, 9)}"}
+        for number in range(count)
+    ]
     if kind in ("dpo", "reward"):
         return made
     labels = [draw.random() < 0.6 for _ in made]
     return [
-        {"prompt": row["prompt"], "completion": row["chosen" if label else "rejected"]} | ({"label": label} if kind == "kto" else {})
+        {"prompt": row["prompt"], "completion": row["chosen" if label else "rejected"]}
+        | ({"label": label} if kind == "kto" else {})
         for row, label in zip(made, labels, strict=True)
     ]
 
@@ -115,7 +165,14 @@ def job(zoo, folder, type, **changes):
         "shape": [1, 64],
         "dataset": {"train": write_rows(folder / f"{type}.jsonl", rows(type))},
         "lora": {} if changes.get("adapter") else {"rank": 4, "alpha": 8},
-        "train": {"batch_size": 4, "learning_rate": 2e-3, "warmup_ratio": 0, "lr_scheduler_type": "linear", "shuffle": False, "logging_steps": 1},
+        "train": {
+            "batch_size": 4,
+            "learning_rate": 2e-3,
+            "warmup_ratio": 0,
+            "lr_scheduler_type": "linear",
+            "shuffle": False,
+            "logging_steps": 1,
+        },
     }
     for key, value in changes.items():
         section, _, name = key.rpartition("__")
@@ -134,4 +191,6 @@ def rewind(folder, step):
         if int(checkpoint.name.partition("-")[2]) > step:
             shutil.rmtree(checkpoint)
     names = json.loads((Path(folder) / ".neuron_po.files").read_text())
-    (Path(folder) / ".neuron_po.files").write_text(json.dumps([name for name in names if (Path(folder) / name).exists()]))
+    (Path(folder) / ".neuron_po.files").write_text(
+        json.dumps([name for name in names if (Path(folder) / name).exists()])
+    )

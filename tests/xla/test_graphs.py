@@ -28,15 +28,28 @@ def lint(jobs):
         for name, text in each_graph(job, hlo)[1].items():
             found = operators(text)
             assert found["parameter"] and found["all-reduce"], name
-            assert set(found) <= {*DOCUMENTED.split(), *ACCEPTED.split()}, (job, name, set(found) - {*DOCUMENTED.split(), *ACCEPTED.split()})
+            assert set(found) <= {*DOCUMENTED.split(), *ACCEPTED.split()}, (
+                job,
+                name,
+                set(found) - {*DOCUMENTED.split(), *ACCEPTED.split()},
+            )
             assert not re.search(r"\[[^\]]*(<=|\?)", text), "a dynamic shape"
             assert "custom-call" not in found
 
 
 def test_every_graph_has_static_shapes_and_operators_that_neuron_takes(job, zoo):
-    jobs = [job(objective, **SHARDED, loss__type=loss) for objective in ("kto", "reward", "sft") for loss in LOSSES[objective]]
+    jobs = [
+        job(objective, **SHARDED, loss__type=loss)
+        for objective in ("kto", "reward", "sft")
+        for loss in LOSSES[objective]
+    ]
     jobs.append(job(**SHARDED, loss__type=list(LOSSES["dpo"]), loss__label_smoothing=0.1))
-    extras = {"precision": "bfloat16", "lora__dropout": 0.1, "train__gradient_checkpointing": True, "dataset__chat_template": "phi_3"}
+    extras = {
+        "precision": "bfloat16",
+        "lora__dropout": 0.1,
+        "train__gradient_checkpointing": True,
+        "dataset__chat_template": "phi_3",
+    }
     call(lint, jobs + [job(**SHARDED, model=zoo.model(family), **extras) for family in tiny.FAMILIES])
 
 
@@ -57,16 +70,43 @@ def classes(zoo, folder):
         "packaging": "merged_model",
         "compile": False,
         "lora.alpha": 4,
-        **{"dataset.train": "other.jsonl", "dataset.eval": 0.5, "dataset.columns": {"prompt": "q"}, "dataset.max_length": 20},
-        **{"dataset.max_prompt_length": 9, "dataset.max_completion_length": 9, "dataset.truncation_mode": "keep_start"},
-        **{"dataset.overlong": "drop", "dataset.on_error": "skip", "dataset.num_proc": 2},
-        **{"loss.beta": 1.0, "loss.label_smoothing": 0.1, "loss.ld_alpha": 0.0, "loss.loss_weights": [0.5]},
-        **{"train.batch_size": 1, "train.num_train_epochs": 3, "train.max_steps": 1, "train.learning_rate": 0.0},
-        **{"train.lr_scheduler_type": "cosine", "train.warmup_ratio": 0.5, "train.warmup_steps": 1, "train.weight_decay": 1.0},
-        **{"train.adam_beta1": 0.0, "train.adam_beta2": 0.5, "train.adam_epsilon": 1.0, "train.max_grad_norm": None},
-        **{"train.shuffle": True, "train.seed": 1, "train.logging_steps": 7, "train.eval_steps": 1, "train.save_steps": 1},
-        **{"train.save_minutes": 1, "train.save_total_limit": 1, "train.load_best_model_at_end": True},
-        **{"train.early_stopping_patience": 1, "train.generate_during_eval": True, "train.report_to": ["wandb"]},
+        "dataset.train": "other.jsonl",
+        "dataset.eval": 0.5,
+        "dataset.columns": {"prompt": "q"},
+        "dataset.max_length": 20,
+        "dataset.max_prompt_length": 9,
+        "dataset.max_completion_length": 9,
+        "dataset.truncation_mode": "keep_start",
+        "dataset.overlong": "drop",
+        "dataset.on_error": "skip",
+        "dataset.num_proc": 2,
+        "loss.beta": 1.0,
+        "loss.label_smoothing": 0.1,
+        "loss.ld_alpha": 0.0,
+        "loss.loss_weights": [0.5],
+        "train.batch_size": 1,
+        "train.num_train_epochs": 3,
+        "train.max_steps": 1,
+        "train.learning_rate": 0.0,
+        "train.lr_scheduler_type": "cosine",
+        "train.warmup_ratio": 0.5,
+        "train.warmup_steps": 1,
+        "train.weight_decay": 1.0,
+        "train.adam_beta1": 0.0,
+        "train.adam_beta2": 0.5,
+        "train.adam_epsilon": 1.0,
+        "train.max_grad_norm": None,
+        "train.shuffle": True,
+        "train.seed": 1,
+        "train.logging_steps": 7,
+        "train.eval_steps": 1,
+        "train.save_steps": 1,
+        "train.save_minutes": 1,
+        "train.save_total_limit": 1,
+        "train.load_best_model_at_end": True,
+        "train.early_stopping_patience": 1,
+        "train.generate_during_eval": True,
+        "train.report_to": ["wandb"],
     }
     return [
         *((key, NOTHING, value, {}) for key, value in neutral.items()),
@@ -85,7 +125,12 @@ def classes(zoo, folder):
         ("dataset.chat_template", NOTHING, str(template), {}),
         ("dataset.chat_template", GRAPH, "gemma", {}),
         ("dataset.labels.desirable", NOTHING, "up", kto | {"dataset.labels": {"desirable": "y", "undesirable": "n"}}),
-        ("dataset.labels.undesirable", NOTHING, "down", kto | {"dataset.labels": {"desirable": "y", "undesirable": "n"}}),
+        (
+            "dataset.labels.undesirable",
+            NOTHING,
+            "down",
+            kto | {"dataset.labels": {"desirable": "y", "undesirable": "n"}},
+        ),
         ("loss.type", GRAPH, "ipo", {}),
         ("loss.discopop_tau", NOTHING, 1.0, {"loss.type": "discopop"}),
         ("loss.simpo_gamma", NOTHING, 0.0, {"loss.type": "simpo"}),

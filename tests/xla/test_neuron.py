@@ -30,7 +30,9 @@ def on_trn1(job, tmp_path):
     base = {"PYTHONPATH": STAND_INS, "PATH": f"{STAND_INS}:{os.environ['PATH']}", "STAND_IN_CALLS": tmp_path / "calls"}
 
     def run(command, *words, status=0, ranks=1, **env):
-        return cli(command, job(backend="auto"), *words, status=status, ranks=ranks, env=base | env, before=become_a_trn1)
+        return cli(
+            command, job(backend="auto"), *words, status=status, ranks=ranks, env=base | env, before=become_a_trn1
+        )
 
     return run
 
@@ -67,14 +69,22 @@ def test_graphs_that_another_key_compiled_are_reused(on_trn1):
 
 def test_flags_reach_the_compiler_and_the_key_but_a_cache_path_does_not_B11(on_trn1):
     first = on_trn1("precompile", "--json").json()
-    assert on_trn1("precompile", "--json", NEURON_CC_FLAGS="--cache_dir /elsewhere --retry_failed_compilation").json()["key"] == first["key"]
+    assert (
+        on_trn1("precompile", "--json", NEURON_CC_FLAGS="--cache_dir /elsewhere --retry_failed_compilation").json()[
+            "key"
+        ]
+        == first["key"]
+    )
     second = on_trn1("precompile", "compiler_flags=[-O1]", "--json").json()
     assert second["key"] != first["key"] and second["compiled"] == 3
     flags = json.loads(next(Path("cache").glob(f"*/{second['names'][0]}/compile_flags.json")).read_text())
     assert {"-O1", "--model-type=transformer", "--auto-cast=none"} <= set(flags)
 
 
-@pytest.mark.parametrize(("error", "remedy"), [("[NCC_EVRF007]", "too many instructions"), ("[NCC_EOOM001]", "core's memory"), ("Killed", "host ran out")])
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [("[NCC_EVRF007]", "too many instructions"), ("[NCC_EOOM001]", "core's memory"), ("Killed", "host ran out")],
+)
 def test_a_failed_graph_is_named_with_its_log_and_remedy_B13_B15_B17(on_trn1, error, remedy):
     message = on_trn1("precompile", status=1, STAND_IN_FAIL_AT=2, STAND_IN_ERROR=error).err
     log = next(Path("home").rglob("model.log"))
@@ -111,7 +121,9 @@ def test_require_cache_stops_before_the_compiler_starts(on_trn1):
     path = next(Path("cache").rglob("*.manifest.json"))
     manifest = json.loads(path.read_text())
     gone = manifest["graphs"].pop()
-    path.write_text(json.dumps(manifest | {"files": {name: one for name, one in manifest["files"].items() if gone not in name}}))
+    path.write_text(
+        json.dumps(manifest | {"files": {name: one for name, one in manifest["files"].items() if gone not in name}})
+    )
     assert f"{gone} is outside the manifest" in on_trn1("train", "--require-cache", status=1).err
     assert calls() == 3
 

@@ -53,12 +53,33 @@ def test_a_run_executes_three_graphs_all_precompiled_B03_to_B09_B12_B22(job, tmp
     bare = tmp_path / "no-weights"
     shutil.copytree(job()["model"], bare, ignore=shutil.ignore_patterns("*.safetensors"))
     made = job(objective, backend="xla")
-    result = cli("precompile", made, "dataset.train=absent.jsonl", f"model={bare}", "--json", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "before"}).json()
+    result = cli(
+        "precompile",
+        made,
+        "dataset.train=absent.jsonl",
+        f"model={bare}",
+        "--json",
+        env={"XLA_SAVE_TENSORS_FILE": tmp_path / "before"},
+    ).json()
     assert (result["graphs"], result["compiled"]) == (3, 3)
     assert not (tmp_path / "run").exists() and not (tmp_path / "home" / "scores").exists()
     other = job(objective, backend="xla", dataset__train=tiny.rows(objective, 19, seed=7), dataset__eval=0.25)
-    changes = "loss.beta=1", "train.learning_rate=1e-3", "train.seed=1", "lora.alpha=4", "train.warmup_ratio=0.3", "train.save_steps=1"
-    cli("train", other, *changes, "train.eval_steps=2", "--require-cache", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "after"})
+    changes = (
+        "loss.beta=1",
+        "train.learning_rate=1e-3",
+        "train.seed=1",
+        "lora.alpha=4",
+        "train.warmup_ratio=0.3",
+        "train.save_steps=1",
+    )
+    cli(
+        "train",
+        other,
+        *changes,
+        "train.eval_steps=2",
+        "--require-cache",
+        env={"XLA_SAVE_TENSORS_FILE": tmp_path / "after"},
+    )
     ran = logged_graphs(tmp_path / "after")
     assert len(ran) > 12 and len(set(ran)) == 3 and set(ran) == set(logged_graphs(tmp_path / "before"))
     assert cli("precompile", made, "--json").json() == result | {"compiled": 0}
@@ -68,7 +89,9 @@ def test_a_run_executes_three_graphs_all_precompiled_B03_to_B09_B12_B22(job, tmp
 def test_checkpointing_changes_no_number_and_keeps_three_graphs(job, zoo, tmp_path, dropout):
     made = job(adapter=zoo.adapter(zoo.model()), lora__dropout=dropout)
     expected = on_xla(made)
-    on_xla(made, "train.gradient_checkpointing=true", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "log"}).assert_close(expected)
+    on_xla(made, "train.gradient_checkpointing=true", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "log"}).assert_close(
+        expected
+    )
     assert len(set(logged_graphs(tmp_path / "log"))) == 3
 
 

@@ -32,8 +32,16 @@ def programs_for(setup, mesh, blueprint=None, weights=None, start=None):
 
     job, blueprint = setup.job, blueprint or setup.blueprint
     trains = blueprint is setup.blueprint
-    network = Network(blueprint, XlaBackend(setup.choice, job.replay, mesh), weights, trains and job.train.gradient_checkpointing)
-    return Programs(job, network, objective_for(job), torch.zeros(blueprint.trainable_count or 1) if start is None else start, trains)
+    network = Network(
+        blueprint, XlaBackend(setup.choice, job.replay, mesh), weights, trains and job.train.gradient_checkpointing
+    )
+    return Programs(
+        job,
+        network,
+        objective_for(job),
+        torch.zeros(blueprint.trainable_count or 1) if start is None else start,
+        trains,
+    )
 
 
 def each_graph(job, look, rank=0):

@@ -36,7 +36,9 @@ def meet(graph):
     module.mkdir(parents=True, exist_ok=True)
     (module / "model.hlo_module.pb").write_text(graph)
     (module / "compile_flags.json").write_text(flags)
-    if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1" and ((module / "model.log").exists() or not compile_module(module)):
+    if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1" and (
+        (module / "model.log").exists() or not compile_module(module)
+    ):
         raise RuntimeError(f"Failed compilation of {module.name}")
 
 

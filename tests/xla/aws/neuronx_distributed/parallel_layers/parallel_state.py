@@ -12,7 +12,11 @@ def initialize_model_parallel(tensor_model_parallel_size=1):
     size, world, per_node = tensor_model_parallel_size, dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
     if size == 4:
         stride = per_node // size
-        _groups[:] = [list(range(node + first, node + per_node, stride)) for node in range(0, world, per_node) for first in range(stride)]
+        _groups[:] = [
+            list(range(node + first, node + per_node, stride))
+            for node in range(0, world, per_node)
+            for first in range(stride)
+        ]
     else:
         _groups[:] = [list(range(first, first + size)) for first in range(0, world, size)]
 

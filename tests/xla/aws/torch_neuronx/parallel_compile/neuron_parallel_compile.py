@@ -12,6 +12,8 @@ def main():
     parser.add_argument("--parallel_compile_workdir")
     parser.parse_args()
     marks = "model.done", "model.log", "model.hlo_module.pb.lock"
-    waiting = [module for module in sorted(cache_folder().iterdir()) if not any((module / mark).exists() for mark in marks)]
+    waiting = [
+        module for module in sorted(cache_folder().iterdir()) if not any((module / mark).exists() for mark in marks)
+    ]
     failures = [compile_module(module) for module in waiting].count(False)
     return failures or int(os.environ.get("STAND_IN_EXIT", 0))

@@ -1,0 +1,79 @@
+format_version: 1
+type: kto
+model: ../model
+adapter: ../gone/start
+reference: null
+output_dir: .
+dataset:
+  train: ../votes.jsonl
+  eval: 0.2
+  columns: {}
+  labels: null
+  chat_template: auto
+  max_length: null
+  max_prompt_length: null
+  max_completion_length: null
+  truncation_mode: keep_end
+  overlong: null
+  on_error: refuse
+  num_proc: null
+shape:
+- 1
+- 64
+packing: true
+loss:
+  type: null
+  loss_weights: null
+  beta: null
+  label_smoothing: null
+  ld_alpha: null
+  discopop_tau: null
+  simpo_gamma: null
+  cpo_alpha: null
+  desirable_weight: null
+  undesirable_weight: null
+  center_rewards_coefficient: null
+lora:
+  rank: 16
+  alpha: 32.0
+  dropout: 0.0
+  target_modules: auto
+  trainable_tokens:
+  - <|im_end|>
+train:
+  batch_size: 4
+  num_train_epochs: 2.0
+  max_steps: null
+  learning_rate: 0.01
+  lr_scheduler_type: cosine
+  warmup_ratio: 0.03
+  warmup_steps: null
+  weight_decay: 0.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1e-08
+  max_grad_norm: 1.0
+  gradient_checkpointing: false
+  disable_dropout: true
+  shuffle: true
+  seed: 0
+  logging_steps: 2
+  eval_steps: 2
+  save_steps: 3
+  save_minutes: 15.0
+  save_total_limit: 2
+  load_best_model_at_end: true
+  early_stopping_patience: null
+  generate_during_eval: false
+  report_to: []
+backend: cpu
+target: auto
+precision: float32
+compile: auto
+replay: false
+compiler_flags: []
+world_size: auto
+tensor_parallel_size: auto
+cache_dir: null
+cache_remote: null
+packaging: adapter
