@@ -19,8 +19,8 @@ from neuron_po.backends.layout import is_a_rank
 from neuron_po.backends.ranks import Ranks
 from neuron_po.data.batches import build_batch
 from neuron_po.data.examples import Example
+from neuron_po.training.loading import Model
 from neuron_po.training.programs import FACTS
-from neuron_po.training.run import Model
 from neuron_po.training.setup import describe_model, prepare
 
 TOKENS = 512

@@ -94,7 +94,15 @@ def test_a_head_in_many_blocks_matches(job, zoo, monkeypatch):
     run(made).assert_close(plain.train(made))
 
 
-def test_rank_patterns_and_rslora_are_kept(job, zoo):
+def test_a_batch_that_the_cpu_takes_in_pieces_matches(job, zoo):
+    made = job(
+        adapter=zoo.adapter(zoo.model()), dataset__train=tiny.rows(count=100), train__batch_size=50, shape=[2, 800]
+    )
+    assert neuron_po.plan(made)["fill"] > 0.6
+    run(made).assert_close(plain.train(made))
+
+
+def test_rslora_and_chosen_layers_are_kept(job, zoo):
     adapter = zoo.adapter(zoo.model(), use_rslora=True, target_modules=("q_proj", "down_proj"))
     made = job(adapter=adapter)
     run(made).assert_close(plain.train(made))

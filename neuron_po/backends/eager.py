@@ -38,6 +38,8 @@ class Backend:
         self.skips_unused_entries = choice.name in ("cpu", "cuda")
         # The fewest tokens worth an attention call of their own.
         self.attention_block = 64 if choice.name == "cpu" else 1024
+        # A CPU is as fast on this many tokens as on more, and activations are most of its memory.
+        self.most_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
         self._tensor_group: Any = None
         self._owns_group = False
 

@@ -72,3 +72,16 @@ class Packer:
             [rows[start + rank : start + width : ranks] for rank in range(ranks)]
             for start in range(0, len(rows), width)
         ]
+
+
+def in_pieces(rows: Rows, sizes: Sequence[int], most: int) -> list[Rows]:
+    """Divide a batch evenly into batches of about `most` tokens or fewer, keeping each example whole and in its row."""
+    count = math.ceil(sum(sizes[place] for row in rows for place in row) / most)
+    pieces: list[Rows] = [[[] for _ in rows] for _ in range(count)]
+    loads = [0] * count
+    for number, row in enumerate(rows):
+        for place in row:
+            lightest = loads.index(min(loads))
+            pieces[lightest][number].append(place)
+            loads[lightest] += sizes[place]
+    return [piece for piece in pieces if any(piece)]

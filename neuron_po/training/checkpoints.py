@@ -4,10 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from neuron_po import console
+from neuron_po.backends.ranks import Ranks
 from neuron_po.files import FORMAT_VERSION, check_version, digest_files, files_under, read_json, write_json
 from neuron_po.model.adapter import flatten, save_adapter, save_tensors
 from neuron_po.model.blueprint import ADAPTER_WEIGHTS, Blueprint
@@ -78,7 +80,16 @@ def _fault(path: Path) -> str | None:
     return None
 
 
-def load(path: Path, blueprint: Blueprint) -> Checkpoint:
-    adapter, mean, square = (flatten(blueprint, load_file(path / name)) for name in (ADAPTER_WEIGHTS, MEAN, SQUARE))
-    best = flatten(blueprint, load_file(path / BEST)) if (path / BEST).is_file() else None
-    return Checkpoint(History(**read_json(path / HISTORY)), adapter, mean, square, best)
+def restore(folder: RunFolder, blueprint: Blueprint, ranks: Ranks) -> Checkpoint | None:
+    """The first rank reads the newest whole checkpoint and sends it, as other nodes may not see the folder."""
+    path = newest(folder) if ranks.leads else None
+    if not (history := ranks.share(path and read_json(path / HISTORY))):
+        return None
+    console.say(f"Resuming after step {history['step']}.")
+
+    def shared(name: str) -> Tensor:
+        own = flatten(blueprint, load_file(path / name)).numpy() if path and (path / name).is_file() else None
+        return torch.tensor(ranks.share_array(own))
+
+    adapter, mean, square, best = map(shared, (ADAPTER_WEIGHTS, MEAN, SQUARE, BEST))
+    return Checkpoint(History(**history), adapter, mean, square, best if len(best) else None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from neuron_po.backends.ranks import Ranks
 from neuron_po.data.batches import Batch, build_batch
 from neuron_po.data.examples import Example
-from neuron_po.data.packing import Packer, Rows
+from neuron_po.data.packing import Packer, Rows, in_pieces
 from neuron_po.model.network import SCORE_COLUMNS
 from neuron_po.training.programs import Programs
 
@@ -36,6 +36,9 @@ class Passes:
 
     def prepare(self, examples: Sequence[Example], rounds: list[list[Rows]] | None = None) -> Work:
         own = [ranks[self.backend.mesh.data_rank] for ranks in (self.rounds(examples) if rounds is None else rounds)]
+        if most := self.backend.most_tokens:
+            sizes = [example.size for example in examples]
+            own = [piece for rows in own for piece in in_pieces(rows, sizes, most)]
         # A batch of filler only keeps lock-step devices in step.
         return Work(
             examples, [build_batch(self.job, examples, rows) for rows in own if rows or self.backend.choice.chip]

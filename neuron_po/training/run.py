@@ -3,28 +3,17 @@
 import gc
 import json
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-import xxhash
-from torch import Tensor
-
 from neuron_po import console
 from neuron_po.backends.eager import Backend
-from neuron_po.backends.hardware import installed
 from neuron_po.backends.ranks import Ranks
 from neuron_po.data.schedule import Schedule
 from neuron_po.errors import Interrupted, Refused
-from neuron_po.files import digest_json, home, require_writable
+from neuron_po.files import home, require_writable
 from neuron_po.job import Job
-from neuron_po.model.adapter import start_values
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.network import Network
-from neuron_po.model.probe import require_exact_packing
-from neuron_po.model.weights import Weights
-from neuron_po.objectives import objective_for
 from neuron_po.reports import terminal
 from neuron_po.reports.runs import RunView
 from neuron_po.reports.trackers import tracking
@@ -33,36 +22,14 @@ from neuron_po.training.compiling import Graphs
 from neuron_po.training.folder import SCORES, RunFolder
 from neuron_po.training.history import History
 from neuron_po.training.identity import RunRecord, identify, is_unchanged, model_digests, with_kept_adapter
+from neuron_po.training.loading import Model
 from neuron_po.training.loop import Loop, OnLog, timing
 from neuron_po.training.outputs import Outputs
 from neuron_po.training.passes import Passes
-from neuron_po.training.programs import Programs
 from neuron_po.training.reference import ReferenceScores, read_scores
-from neuron_po.training.setup import Kept, Setup, prepare, traced_code
+from neuron_po.training.setup import Kept, prepare
 from neuron_po.training.signals import StopRequest, handling
 from neuron_po.training.steps import Steps
-
-
-@dataclass
-class Model:
-    """A model that is ready to load."""
-
-    blueprint: Blueprint
-    weights: Weights
-    start: Tensor
-
-    @classmethod
-    def open(cls, setup: Setup, blueprint: Blueprint, ranks: Ranks) -> "Model":
-        weights = Weights(blueprint.source, blueprint.prefix)
-        weights.require(blueprint.stored_shapes())
-        if not blueprint.shardable and ranks.leads:
-            require_exact_packing(blueprint, weights, setup.job.shape[1])
-        return cls(blueprint, weights, start_values(blueprint, weights, setup.job.train.seed))
-
-    def load(self, setup: Setup, backend: Backend, ranks: Ranks, trains: bool) -> Passes:
-        job = setup.job
-        network = Network(self.blueprint, backend, self.weights, trains and job.train.gradient_checkpointing)
-        return Passes(Programs(job, network, objective_for(job), self.start, trains), setup.packer, ranks)
 
 
 def train(
@@ -153,7 +120,7 @@ class _Run:
             planning.warn_before_training(setup, self.schedule, data, self.policy.weights)
         if ranks.leads:
             outputs.require_space()
-        checkpoint = self._restore() if self.previous else None
+        checkpoint = checkpoints.restore(self.folder, setup.blueprint, ranks) if self.previous else None
         history = checkpoint.history if checkpoint else History()
         history.spend("load", self.spent.seconds["load"])
         backend = stack.enter_context(graphs.device())
@@ -171,20 +138,6 @@ class _Run:
             outputs.finish(self.record, history, adapter)
         graphs.settle()
         ranks.barrier()
-
-    def _restore(self) -> checkpoints.Checkpoint | None:
-        """The first rank reads it and sends it, as other nodes may not see the folder."""
-        ranks = self.ranks
-        path = checkpoints.newest(self.folder) if ranks.leads else None
-        own = checkpoints.load(path, self.setup.blueprint) if path else None
-        if not (history := ranks.share(own and asdict(own.history))):
-            return None
-        console.say(f"Resuming after step {history['step']} of {self.schedule.steps}.")
-        flats = (own.adapter, own.mean, own.square) if own else (None,) * 3
-        adapter, mean, square = (
-            torch.tensor(ranks.share_array(None if flat is None else flat.numpy())) for flat in flats
-        )
-        return checkpoints.Checkpoint(History(**history), adapter, mean, square, own.best if own else None)
 
     def _load_and_score_reference(
         self, backend: Backend, graphs: Graphs, history: History
@@ -227,27 +180,8 @@ class _Run:
 
         self.stop.deferred = True
         with timing(history, "reference"):
-            reused = reference.compute(passes, self._scoring_context(model), may_stop)
+            reused = reference.compute(passes, model.scoring_context(self.setup, self.record.identity), may_stop)
         if reused:
             console.say(f"Reference scores: {reused} of {len(reference.values)} were stored already.")
         if self.ranks.leads:
             self.outputs.keep_reference(reference.values)
-
-    def _scoring_context(self, model: Model) -> str:
-        """All but the token ids that moves a score's last bits."""
-        setup, identity, sites = self.setup, self.record.identity, model.blueprint.sites
-        # A new LoRA adds exactly nothing, so its seed, rank and alpha do not count. Token rows do.
-        start = (
-            model.start
-            if model.blueprint.adapter
-            else model.start[sum(site.rank * (site.inputs + site.outputs) for site in sites) :]
-        )
-        return digest_json(
-            [
-                identity["reference"] or [identity["model"], identity["adapter"]],
-                [xxhash.xxh3_128_hexdigest(start.numpy().tobytes()), model.blueprint.tokens, identity["loss.ld_alpha"]],
-                [setup.choice.name, setup.choice.precision, setup.job.shape, asdict(setup.layout), setup.job.replay],
-                [setup.compiler and setup.compiler.identity(), installed("torch"), installed("transformers")],
-                [traced_code(), torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()],
-            ]
-        )

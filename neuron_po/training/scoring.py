@@ -17,7 +17,7 @@ from neuron_po.job import Job
 from neuron_po.training.compiling import Graphs
 from neuron_po.training.folder import RunFolder
 from neuron_po.training.identity import RunRecord
-from neuron_po.training.run import Model
+from neuron_po.training.loading import Model
 from neuron_po.training.setup import Kept, prepare
 from neuron_po.training.trained import trained_adapter
 

@@ -41,30 +41,32 @@ class Sizer:
         )
         return max(self.memory(layout, shape, checkpointing).total, alone)
 
+    def fitting(self, layout: Layout, shape: tuple[int, int] | None = None) -> list[str] | None:
+        """The overrides that it takes besides, if any would do."""
+        if self.need(layout, shape) <= self.room(layout):
+            return []
+        return ["train.gradient_checkpointing=true"] if self.need(layout, shape, True) <= self.room(layout) else None
+
     def remedies(self, layout: Layout) -> list[str]:
-        job, chip, found = self.job, self.choice.chip, []
-        recompute = "" if job.train.gradient_checkpointing else "train.gradient_checkpointing=true"
-        if recompute and self.need(layout, checkpointing=True) <= self.room(layout):
-            found.append(recompute)
-        shapes = [
-            (1, job.shape[1] >> halvings) for halvings in range(8) if job.shape[1] >> halvings >= LEAST_SUGGESTED_ROW
+        """Checkpointing alone, the longest row that fits, and the least sharding that does."""
+        chip, tokens = self.choice.chip, self.job.shape[1]
+        shapes = [(1, tokens >> halvings) for halvings in range((tokens // LEAST_SUGGESTED_ROW).bit_length())]
+        shorter = [([f"shape=[1,{one[1]}]"], self.fitting(layout, one)) for one in shapes if one != self.job.shape]
+        places: dict[Layout, list[str]] = {layout: []}
+        places |= {
+            Layout(count, count): [f"world_size={count}", f"(a {name})"]
+            for count, name in (chip.instances.items() if chip else ())
+            if count > layout.world
+        }
+        sharded = [
+            ([f"tensor_parallel_size={option.tensor}", *where], self.fitting(option))
+            for world, where in places.items()
+            for option in self.options(world, proven=chip is not None)
+            if option.tensor > layout.tensor
         ]
-        for extra in dict.fromkeys(("", recompute)):
-            if shape := next((one for one in shapes if self.need(layout, one, bool(extra)) <= self.room(layout)), None):
-                found += [f"shape=[{shape[0]},{shape[1]}] {extra}".strip()] * (shape != job.shape)
-                break
-        larger = [Layout(count, count) for count in (chip.instances if chip else ()) if count > layout.world]
-        for world in (layout, *larger):
-            for option in self.options(world, proven=chip is not None):
-                if option.tensor > layout.tensor and self.need(option, checkpointing=True) <= self.room(option):
-                    where = (
-                        f" world_size={world.world} (a {chip.instances[world.world]})"
-                        if chip and world in larger
-                        else ""
-                    )
-                    extra = "" if self.need(option) <= self.room(option) else f" {recompute}"
-                    return [*found, f"tensor_parallel_size={option.tensor}{extra}{where}"]
-        return found
+        kinds = [(list[str](), self.fitting(layout))], shorter, sharded
+        working = [[" ".join(besides + words) for words, besides in kind if besides is not None] for kind in kinds]
+        return [lines[0] for lines in working if lines]
 
 
 def choose_layout(job: Job, choice: Choice, blueprint: Blueprint, reference: Blueprint | None) -> tuple[Layout, Memory]:
