@@ -71,14 +71,14 @@ def steps(folder: Path) -> None:
         shape=[1, 128],
         train={"batch_size": 4, "max_steps": 2000, "logging_steps": 10},
     )
-    neuron_po.train(job, on_log=lambda _: marks.append((time.perf_counter(), psutil.Process().memory_info().rss)))
+    neuron_po.train(job, on_log=lambda _: marks.append((time.process_time(), psutil.Process().memory_info().rss)))
     for first in (10, 100, 180):
         times, sizes = np.array(marks[first : first + 20]).T
         print(
             json.dumps(
                 {
                     "from_step": 10 * first,
-                    "ms_a_step": round(100 * float(np.median(np.diff(times))), 1),
+                    "cpu_ms_a_step": round(100 * float(np.median(np.diff(times))), 1),
                     "MiB": sizes[-1] // MIB,
                 }
             )

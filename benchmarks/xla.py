@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import sys
 import tempfile
@@ -109,7 +108,6 @@ def flops(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["PJRT_DEVICE"] = "CPU"
     launcher.claim_process()
     with tempfile.TemporaryDirectory() as scratch:
         {"host": host, "8b": eight_billion, "flops": lambda _: flops(Path(sys.argv[2]).absolute())}[sys.argv[1]](

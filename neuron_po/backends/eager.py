@@ -14,7 +14,8 @@ import torch.utils.checkpoint
 from neuron_po import console
 from neuron_po.backends.layout import Layout, Mesh
 from neuron_po.backends.ranks import TIMEOUT, Ranks
-from neuron_po.backends.selection import Choice
+from neuron_po.backends.selection import Choice, fast_at_bfloat16
+from neuron_po.backends.widening import WidenedProducts
 
 Program = Callable[..., tuple[torch.Tensor, ...]]
 Scope = Literal["tensor", "world"]
@@ -87,7 +88,14 @@ class Backend:
 
     def program(self, function: Program) -> Program:
         """Prepare a pure function of tensors to be run again and again."""
-        return function
+        if self.choice.name != "cpu" or self.choice.compile or self.dtype != torch.bfloat16 or fast_at_bfloat16("cpu"):
+            return function
+
+        def widened(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            with WidenedProducts():
+                return function(*inputs)
+
+        return widened
 
     def compile_block(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         if not self.choice.compile:

@@ -54,7 +54,7 @@ def choose_backend(job: Job, planning: bool = False) -> Choice:
         raise Refused(f"compiler_flags: they are for neuronx-cc, and this job runs on {name} without it.")
     if name == "xla" and (harmful := [key for key in DOWNCASTING_VARIABLES if os.environ.get(key, "0") != "0"]):
         raise Refused(f"{harmful[0]} would round the loss and the optimizer too. Unset it, and use `precision`.")
-    fast = chip is not None or _fast_at_bfloat16(name) if job.precision == "auto" else job.precision == "bfloat16"
+    fast = chip is not None or fast_at_bfloat16(name) if job.precision == "auto" else job.precision == "bfloat16"
     compiled = name == "neuron" if job.compile == "auto" else bool(job.compile)
     return Choice(name, reason, "bfloat16" if fast else "float32", compiled, chip, devices)
 
@@ -93,12 +93,12 @@ def _device(job: Job, planning: bool) -> tuple[str, str, Chip | None, int | None
     return "cpu", "no Neuron or CUDA device is here", None, 1
 
 
-def _fast_at_bfloat16(name: str) -> bool:
+def fast_at_bfloat16(name: str) -> bool:
     import torch
 
     if name == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    # Without these instructions bfloat16 is emulated, at about an eighth of float32's speed.
+    # Without these instructions bfloat16 saves memory, but no time.
     return torch.cpu._is_avx512_bf16_supported()
 
 
