@@ -12,10 +12,10 @@ demo: $(CPU)/installed
 	$(CPU)/bin/neuron-po train demo --overwrite
 
 test: $(CPU)/installed-dev
-	$(CPU)/bin/pytest -q -n 2 --dist worksteal --ignore tests/xla --ignore tests/browser
+	$(CPU)/bin/pytest -q -rs -n 2 --dist worksteal --ignore tests/xla --ignore tests/browser
 
 test-xla: $(XLA)/installed
-	$(XLA)/bin/pytest -q -n 2 --dist worksteal tests/xla $(BOTH_STACKS)
+	$(XLA)/bin/pytest -q -rs -n 2 --dist worksteal tests/xla $(BOTH_STACKS)
 
 # Needs chromium on PATH.
 test-browser: $(CPU)/installed-dev

@@ -1,6 +1,10 @@
-"""torch.compile on the CPU, under the same registry. Needs a C++ compiler."""
+"""torch.compile on the CPU, under the same registry."""
 
+import os
+import shutil
 from pathlib import Path
+
+import pytest
 
 import neuron_po
 from tests.support import plain
@@ -14,6 +18,7 @@ def forbid_generating_code():
     torch._inductor.graph.GraphLowering.codegen = None
 
 
+@pytest.mark.skipif(not shutil.which("g++") and not os.environ.get("CI"), reason="torch.compile needs g++")
 def test_after_precompile_a_second_process_compiles_nothing(job, zoo):
     made = job(adapter=zoo.adapter(zoo.model()), compile=True)
     result = cli("precompile", made, "--json").json()
