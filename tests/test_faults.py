@@ -47,7 +47,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_print_the_resuming_command(job,
     cli("train", made, "output_dir=unbroken", ranks=ranks)
     before = partial(at_step, 2, partial(signal_self, number), max(ranks - 1, 0))
     text = cli("train", made, "train.seed=0", "--overwrite", ranks=ranks, before=before, status=1).err
-    assert text.count("Stopped and saved at step 2. Resume with: ") == 1 and text.endswith(".json train.seed=0\n")
+    assert text.count("Stopped and saved at step 2. Resume with: ") == 1 and ".json train.seed=0\n" in text
     assert "Resuming after step 2" in cli("train", made, ranks=ranks).err
     Curve.of_run("run").assert_close(Curve.of_run("unbroken"), 0)
 

@@ -8,6 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,19 @@ class Reader:
                 for part in self.parts
             ]
         )
+
+    def expected_rows(self) -> int | None:
+        """For the time left, where it is cheap to tell."""
+        total = 0
+        for part in self.parts:
+            if not isinstance(part, Path):
+                total += len(part)
+            elif part.suffix.lower() in (".jsonl", ".ndjson"):
+                with part.open("rb") as file:
+                    total += sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 22), b""))
+            else:
+                return None
+        return total
 
     def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
         for part in self.parts:

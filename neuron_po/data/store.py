@@ -60,7 +60,7 @@ def tokenize(job: Job, chat: Chat, reader: Reader) -> Store:
         if not reused:
             folder.mkdir(exist_ok=True)
             try:
-                _write(folder, _encode(job, chat, reader), reader.key)
+                _write(folder, _encode(job, chat, reader), reader)
             except BaseException:
                 shutil.rmtree(folder)
                 raise
@@ -80,7 +80,7 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
 
 
-def _write(folder: Path, chunks: Iterator[tuple[int, Encoded]], label: str) -> None:
+def _write(folder: Path, chunks: Iterator[tuple[int, Encoded]], reader: Reader) -> None:
     rows, written, problems = 0, 0, list[str]()
     dropped: dict[str, list[int]] = {}
     layouts: Counter[str] = Counter()
@@ -88,7 +88,7 @@ def _write(folder: Path, chunks: Iterator[tuple[int, Encoded]], label: str) -> N
     with (
         paths[0].open("wb") as ids,
         paths[1].open("wb") as entries,
-        console.progress(f"Tokenizing {label}", None) as advance,
+        console.progress(f"Tokenizing {reader.key}", reader.expected_rows()) as advance,
     ):
         for count, chunk in chunks:
             chunk.entries["start"] += written
