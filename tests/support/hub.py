@@ -52,9 +52,7 @@ class Handler(BaseHTTPRequestHandler):
             )
         added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
         self.server.files |= {one["path"]: base64.b64decode(one["content"]) for one in added}
-        return self.reply(
-            {"commitUrl": f"http://127.0.0.1:{self.server.server_port}/{REPO}/commit/{COMMIT}", "commitOid": COMMIT}
-        )
+        return self.reply({"commitUrl": f"{REPO}/commit/{COMMIT}", "commitOid": COMMIT})
 
     def log_message(self, *_):
         """Silent."""
