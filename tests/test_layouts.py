@@ -196,6 +196,7 @@ def test_labels_are_parsed_strictly_A37_A38(job):
             {"prompt": "c", "chosen": [user("a"), GOOD], "rejected": [user("a"), BAD]},
             "does not hold the row's prompt",
         ),
+        ("sft", {"system": "be good", "prompt": "\n\nHuman: a\n\nAssistant:", "completion": " b"}, "would lose"),
         ("kto", {"messages": [user("a")], "label": 1}, "last turn must be the assistant's"),
         ("sft", {"messages": [{"role": "user", "content": [{"image": "a.png"}]}, GOOD]}, "only text"),
         ("reward", {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "0,5"}, "column 'margin'"),

@@ -102,6 +102,8 @@ class Layouts:
             instructions = self.has_template and columns.used.get("prompt") == "instruction"
             wrap = before or needs_turns or instructions or (self.wraps_text and record.prompt)
             if not wrap or self.transcripts.is_rendered(record.prompt):
+                if any(turn["content"] not in record.prompt for turn in before):
+                    raise BadRow("the prompt is a transcript already, and would lose the system prompt or history")
                 return record
             prompt, answers = record.prompt, record.answers
             if "prompt" not in columns.used:
