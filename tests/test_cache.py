@@ -53,6 +53,7 @@ def test_a_record_names_no_path_model_or_data(job, zoo, tmp_path):
     made = job(
         backend="auto",
         target="trn1",
+        compiler_flags=["--logfile=/home/me/log"],
         adapter=zoo.adapter(zoo.model()),
         reference={"model": zoo.model(private_note="/home/me")},
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from neuron_po.backends.hardware import installed
 from neuron_po.backends.selection import Choice
-from neuron_po.files import files_under
+from neuron_po.files import digest_json, files_under
 from neuron_po.job import Job
 
 # Variables that change what torch-xla traces, or what a compiler makes of it.
@@ -22,7 +22,13 @@ _WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False,
 
 def _variable(name: str) -> str:
     """Without the flag that importing torch-xla adds, so that the key does not depend on who imported it."""
-    return os.environ.get(name, "").replace("--xla_cpu_enable_fast_math=false", "").strip()
+    words = os.environ.get(name, "").split()
+    return " ".join(_without_path(word) for word in words if word != "--xla_cpu_enable_fast_math=false")
+
+
+def _without_path(flag: str) -> str:
+    """Records are shared, so a flag that holds a path counts by its digest."""
+    return digest_json(flag)[:12] if "/" in flag else flag
 
 
 class Compiler:
@@ -129,7 +135,7 @@ class NeuronCompiler(Compiler):
         return [flag for flag in _NEURON_FLAGS if flag.partition("=")[0] not in names] + given
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"compiler_flags": self.flags}
+        return super().identity() | {"compiler_flags": [_without_path(flag) for flag in self.flags]}
 
 
 class NativeNeuron(NeuronCompiler):

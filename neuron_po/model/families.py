@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from neuron_po.errors import Refused, first_line
 
-# Tested at every tensor-parallel size. Any other model runs unsharded, after a probe of its packed scores.
+# Tested whole and sharded. Any other model runs unsharded, after a probe of its packed scores.
 SHARDED = ("llama", "mistral", "qwen2", "qwen3", "granite", "phi3", "gemma2")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 

@@ -36,14 +36,15 @@ templates = Environment(
 def _curves(runs: list[RunView], metrics: tuple[str, ...]) -> list[dict[str, Any]]:
     traces = []
     for number, run in enumerate(runs):
-        for place, metric in enumerate(name for name in metrics if run.values(name)):
+        logged = [metric for metric in metrics if run.values(metric)]
+        for place, metric in enumerate(logged):
             # Colour tells runs apart where there are several, and metrics where there is one.
             line = {
                 "color": COLOURS[(number if runs[1:] else place) % len(COLOURS)],
                 "dash": _DASHES[place * bool(runs[1:])],
             }
-            label = " ".join([html.escape(run.name)] * bool(runs[1:]) + [metric.rpartition("/")[2]] * bool(metrics[1:]))
-            label = label.replace("accuracies", "").replace("margins", "").replace("_", " ").strip()
+            part = metric.rpartition("/")[2].replace("_", " ") if len(logged) > 1 else ""
+            label = f"{html.escape(run.name) if runs[1:] else ''} {part}".strip()
             for prefix, name, mode in (
                 ("", label or "train", "lines"),
                 ("eval_", f"{label} held out".strip(), "markers"),

@@ -1,4 +1,4 @@
-"""Tables for the cache, `doctor` and `sample`."""
+"""Tables for the cache and `sample`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
