@@ -56,9 +56,10 @@ def plan(data: Path, cap: int | None = None) -> dict[str, object]:
         )
         while process.poll() is None:
             try:
-                peak = max(peak, sum(memory_field("RssAnon", one.pid) for one in (process, *process.children())))
+                sizes = [memory_field("RssAnon", one.pid) for one in (process, *process.children())]
             except (OSError, StopIteration, psutil.Error):
-                continue
+                continue  # A process that is exiting has no memory to report.
+            peak = max(peak, sum(sizes))
             time.sleep(0.2)
         out.seek(0)
         result = json.loads(out.read() or "{}")
