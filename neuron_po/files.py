@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,14 @@ def replacing(path: Path) -> Iterator[Path]:
         move_synced(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_under(root: Path, path: Path) -> None:
+    """Remove a file, and the folders between it and `root` that it leaves empty."""
+    path.unlink(missing_ok=True)
+    with suppress(OSError):
+        for folder in path.relative_to(root).parents[:-1]:
+            (root / folder).rmdir()
 
 
 def require_writable(folder: Path, key: str) -> None:

@@ -1,13 +1,12 @@
 """The list of a key's graphs and their files. It is written last, so it stands only for a whole set."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from neuron_po.files import FORMAT_VERSION, check_version
+from neuron_po.files import FORMAT_VERSION, check_version, read_json
 
 REGISTRY = "0_REGISTRY"
 SUFFIX = ".manifest.json"
@@ -54,7 +53,7 @@ class Manifest(BaseModel):
     @classmethod
     def read(cls, path: Path, name: object) -> "Manifest":
         """Raises ValueError if it is damaged, and Refused, one of those, if it is from a newer release."""
-        stored = json.loads(path.read_bytes())
+        stored = read_json(path)
         if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
             check_version(stored, name)
         return cls.model_validate(stored)

@@ -4,7 +4,6 @@ No compiler writes here. Each works in a private staging folder, and whole files
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from filelock import FileLock
 from neuron_po.cache.key import Record, differences, key_of, serialize
 from neuron_po.cache.manifest import REGISTRY, SUFFIX, Digest, Manifest
 from neuron_po.errors import Refused
-from neuron_po.files import replacing, write_json
+from neuron_po.files import read_json, replacing, write_json
 from neuron_po.version import __version__
 
 OURS = "neuron_po-"
@@ -90,7 +89,7 @@ class Registry:
     def _read(self, path: Path) -> Entry:
         entry = Entry(self.root, path.relative_to(self.root).as_posix(), {}, None)
         with contextlib.suppress(OSError, ValueError):
-            record = json.loads(path.read_bytes())
+            record = read_json(path)
             entry.record = record if isinstance(record, dict) else {}
         try:
             entry.manifest = Manifest.read(entry.manifest_path, entry.manifest_path)

@@ -1,6 +1,5 @@
 """Push and pull. Only missing files move, and a manifest moves after all that it lists."""
 
-import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from neuron_po.cache.manifest import REGISTRY, SUFFIX, Digest, Manifest, inside
 from neuron_po.cache.registry import OURS, Entry, Registry
 from neuron_po.cache.remotes import open_remote
 from neuron_po.errors import NeuronPoError, Refused, RunFailed, first_line
-from neuron_po.files import write_json
+from neuron_po.files import read_json, write_json
 
 
 class _Transfer:
@@ -76,7 +75,7 @@ def pull(registry: Registry, address: str, key: str = "") -> dict[str, Any]:
 
 
 def _pull_one(registry: Registry, transfer: _Transfer, name: str, manifest: Manifest) -> None:
-    entry = Entry(registry.root, name, json.loads(transfer.fetch(name).read_bytes()), manifest)
+    entry = Entry(registry.root, name, read_json(transfer.fetch(name)), manifest)
     if key_of(entry.record) != entry.key:
         raise Refused(f"{name} in {transfer.address} does not hash to its key.")
     claims = registry.claims(entry.folder)

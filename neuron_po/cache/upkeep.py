@@ -8,6 +8,7 @@ from typing import Any
 
 from neuron_po.cache.registry import Entry, Registry
 from neuron_po.errors import Refused
+from neuron_po.files import remove_under
 
 # The compiler's locks name no process, and its longest compiles take about an hour.
 STALE_LOCK_SECONDS = 3 * 3600
@@ -108,7 +109,4 @@ def _files(entry: Entry) -> list[Path]:
 
 def _remove(registry: Registry, paths: Iterable[Path]) -> None:
     for path in paths:
-        path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            for folder in path.relative_to(registry.root).parents[:-1]:
-                (registry.root / folder).rmdir()
+        remove_under(registry.root, path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuron_po.data.examples import Example
+from neuron_po.data.examples import Example, unmarked
 from neuron_po.data.packing import TOKENS_PER_SLOT, Rows
 from neuron_po.job import Job
 
@@ -45,7 +45,7 @@ def build_batch(job: Job, examples: Sequence[Example], rows: Rows) -> Batch:
             prompt_end = cursor - 1
             shared = min(map(len, example.answers)) - (depth == 0)
             for branch, answer in enumerate(example.answers):
-                _lay(tokens, cursor, np.where(answer < 0, ~answer, answer), depth, tree, branch + 1)
+                _lay(tokens, cursor, unmarked(answer), depth, tree, branch + 1)
                 # Each token is predicted from the one before it on its own path.
                 path = np.concatenate([[prompt_end], np.arange(cursor, cursor + len(answer))])
                 if job.type == "reward":

@@ -27,6 +27,11 @@ class Example:
         return len(self.prompt) + sum(map(len, self.answers))
 
 
+def unmarked(answer: np.ndarray) -> np.ndarray:
+    """An answer's token ids, scored or not."""
+    return np.where(answer < 0, ~answer, answer)
+
+
 class Examples:
     """Every example of a job, by number. `train` and `eval` list those that were kept."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from neuron_po.data.examples import Examples
+from neuron_po.data.examples import Examples, unmarked
 
 ROWS_LISTED, BINS = 10, 8
 NEARLY_ALWAYS, ENOUGH_PAIRS = 0.9, 20
@@ -77,7 +77,7 @@ def show(examples: Examples, number: int, tokenizer: Any) -> dict[str, Any]:
     for ids, uncut in zip(example.answers, whole.answers, strict=True):
         scored = ids >= 0
         scored[:1] &= len(example.prompt) > 0
-        plain = np.where(ids < 0, ~ids, ids)
+        plain = unmarked(ids)
         runs = np.split(np.arange(len(ids)), np.flatnonzero(np.diff(scored)) + 1) if len(ids) else []
         parts = [{"text": tokenizer.decode(plain[run]), "scored": bool(scored[run[0]])} for run in runs]
         answers.append({"ids": plain.tolist(), "parts": parts, "cut": len(uncut) - len(ids)})

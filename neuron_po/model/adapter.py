@@ -55,14 +55,13 @@ def _sample_rows(weights: Weights, table: str) -> Tensor:
 def _token_rows(blueprint: Blueprint, weights: Weights, table: str, seed: int) -> Tensor:
     """A new token starts near the average row, so that it disturbs no other token's probability."""
     rows = weights.read(f"{table}.weight", torch.float32, np.array(blueprint.tokens))
-    sample = _sample_rows(weights, table)
+    # numpy's sums do not depend on the number of threads.
+    sample = _sample_rows(weights, table).numpy()
+    average, spread = torch.from_numpy(sample.mean(0)), torch.from_numpy(sample.std(0))
     for place, token in enumerate(blueprint.tokens):
         if token in blueprint.new_tokens or token >= blueprint.stored_vocabulary:
             noise = torch.randn(blueprint.width, generator=torch.Generator().manual_seed(seed + token))
-            # numpy's sums do not depend on the number of threads.
-            rows[place] = (
-                torch.from_numpy(sample.numpy().mean(0)) + 0.1 * torch.from_numpy(sample.numpy().std(0)) * noise
-            )
+            rows[place] = average + 0.1 * spread * noise
     return rows
 
 

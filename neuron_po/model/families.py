@@ -60,5 +60,9 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
     return heads, getattr(config, "num_key_value_heads", None) or heads, width
 
 
+def mlp_width(config: Any) -> int:
+    return getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+
+
 def logit_scale(config: Any) -> float:
     return (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from neuron_po.backends.eager import head_block
 from neuron_po.backends.selection import Choice
 from neuron_po.model.blueprint import Blueprint
+from neuron_po.model.families import mlp_width
 from neuron_po.model.sharding import Shard
 
 # float32 weights, gradient and AdamW's two moments, and the gradient of the batch in hand.
@@ -31,7 +32,7 @@ def estimate(blueprint: Blueprint, choice: Choice, tensor: int, shape: tuple[int
     config, shard, tokens = blueprint.config, Shard(blueprint, tensor, 0), math.prod(shape)
     number = 2 if choice.precision == "bfloat16" else 4
     width, layers = config.hidden_size, config.num_hidden_layers
-    mlp = math.ceil((getattr(config, "intermediate_size", None) or 4 * width) / tensor)
+    mlp = math.ceil(mlp_width(config) / tensor)
     heads = (len(shard.heads) + len(shard.kv_heads)) * shard.head_width
     norms = 4 if config.model_type == "gemma2" else 2
     # What a block keeps for its backward pass: each norm's float32 input and its output, query, key, value and

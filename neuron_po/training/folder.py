@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from neuron_po.errors import Refused
-from neuron_po.files import files_under, move_synced, read_json, require_writable, write_json
+from neuron_po.files import files_under, move_synced, read_json, remove_under, require_writable, write_json
 from neuron_po.reports.runs import INSIGHTS, JOB, TRAINER_STATE
 
 LEDGER, LOCK, SCRATCH = ".neuron_po.files", ".neuron_po.lock", ".neuron_po.scratch"
@@ -78,10 +78,7 @@ class RunFolder:
         names = sorted((name for name in self.written() if name.startswith(prefix)), key=lambda name: name != first)
         for name in names:
             if (self.path / name).parent.resolve().is_relative_to(self.path.resolve()):
-                (self.path / name).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    for folder in Path(name).parents[:-1]:
-                        (self.path / folder).rmdir()
+                remove_under(self.path, self.path / name)
         self._record(set(self.written()) - set(names))
 
     def _record(self, names: set[str]) -> None:

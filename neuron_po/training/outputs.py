@@ -10,6 +10,7 @@ from torch import Tensor
 
 from neuron_po import console
 from neuron_po.data.chat import Chat
+from neuron_po.data.examples import unmarked
 from neuron_po.data.schedule import Schedule
 from neuron_po.errors import Refused
 from neuron_po.files import FORMAT_VERSION, files_under, write_json
@@ -84,7 +85,7 @@ class Outputs:
         for place in np.argsort(outcome.margins, kind="stable")[:WORST_SHOWN]:
             number = examples.eval[place]
             example = examples[number]
-            answers = [decode(np.where(ids < 0, ~ids, ids)[:SHOWN_TOKENS]) for ids in example.answers]
+            answers = [decode(unmarked(ids)[:SHOWN_TOKENS]) for ids in example.answers]
             about = {
                 "row": int(examples.rows[number]),
                 "margin": float(outcome.margins[place]),

@@ -16,6 +16,7 @@ from neuron_po.data.schedule import Schedule
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.model.adapter import untrained_tokens
+from neuron_po.model.families import mlp_width
 from neuron_po.model.weights import Weights
 from neuron_po.objectives.kto import imbalance
 from neuron_po.training.setup import Setup, prepare
@@ -151,7 +152,7 @@ def _advice(setup: Setup, schedule: Schedule) -> str | None:
     sizes = examples.sizes[np.random.RandomState(0).permutation(examples.train)[:EXAMPLES_SAMPLED]].tolist()
     longest, config = int(examples.sizes[examples.train].max()), setup.blueprint.config
     # A token's products with the frozen weights, in units of its attention to one other token.
-    dense = 2 * config.hidden_size + 1.5 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
+    dense = 2 * config.hidden_size + 1.5 * mlp_width(config)
 
     def work(packer: Packer, batch: int) -> float:
         rounds = sum(len(packer.rounds(sizes[start : start + batch])) for start in range(0, len(sizes), batch))

@@ -56,13 +56,12 @@ def score(job: Job, ranks: Ranks, output: str, of_run: bool = False, train_datas
         with replacing(target) as scratch, scratch.open("w", encoding="utf-8") as file:
             for row in range(examples.stores[0].rows):
                 values = scores[places[row]].ravel().tolist()
-                line: dict[str, Any] = {"logps": values, "tokens": tokens[places[row]].ravel().astype(int).tolist()}
-                line = (
-                    {"dropped": dropped[row]}
-                    if row in dropped
-                    else {"rewards": values}
-                    if job.type == "reward"
-                    else line
-                )
+                line: dict[str, Any]
+                if row in dropped:
+                    line = {"dropped": dropped[row]}
+                elif job.type == "reward":
+                    line = {"rewards": values}
+                else:
+                    line = {"logps": values, "tokens": tokens[places[row]].ravel().astype(int).tolist()}
                 file.write(json.dumps({"row": row} | line) + "\n")
     return {"output": str(target), "rows": examples.stores[0].rows, "dropped": len(dropped)}

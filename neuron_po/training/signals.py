@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from neuron_po import console
 from neuron_po.errors import Interrupted
 
 
@@ -36,6 +37,6 @@ class StopRequest:
         self.asked = True
         if not self.deferred:
             raise Interrupted(f"Stopped while loading. {self.resume}")
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if console.speaks():
             # The console takes a lock that the interrupted code may hold.
             os.write(2, b"Stopping after this step. A second signal stops at once.\n")
