@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 
 import neuron_po
 from neuron_po.backends.eager import Backend
+from neuron_po.backends.selection import Choice
 from neuron_po.data.batches import build_batch
 from neuron_po.data.cutting import Room
 from neuron_po.data.examples import Example
 from neuron_po.data.packing import Packer
 from neuron_po.data.schedule import Schedule
-from neuron_po.model.forest import Forest
+from neuron_po.data.trie import TOKEN_STEP, Trie
+from neuron_po.model.forest import Blocks, Forest
 from neuron_po.model.network import Network
 from neuron_po.model.weights import Weights
 from neuron_po.training.setup import prepare
@@ -23,8 +25,18 @@ from tests.support.data import examples_of
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
-ids = st.lists(st.integers(0, 300), min_size=1, max_size=8).map(np.array)
-pairs = st.lists(st.builds(Example, ids, st.lists(ids, min_size=2, max_size=2)), min_size=1, max_size=8)
+
+
+def pairs_over(vocabulary, least_prompt):
+    def ids(least):
+        return st.lists(st.integers(0, vocabulary - 1), min_size=least, max_size=8).map(lambda ids: np.array(ids, int))
+
+    answers = st.lists(ids(2 - least_prompt), min_size=2, max_size=2)
+    return st.lists(st.builds(Example, ids(least_prompt), answers), min_size=1, max_size=8)
+
+
+# With two tokens to choose from, most texts open alike and some are equal.
+pairs = pairs_over(300, 1) | pairs_over(2, 1)
 shapes = st.tuples(st.integers(1, 3), st.integers(24, 90))
 
 
@@ -52,24 +64,50 @@ def test_subset_sums_save_a_row_that_first_fit_wastes():
     assert len(Packer((1, 100), 1).rows([44, 44, 32, 32, 24, 24])) == 2
 
 
-@seeded
-@given(pairs, shapes)
-def test_an_answer_sees_its_prompt_and_its_own_past_only(examples, shape):
+def contexts(examples, batch):
+    """For each entry in turn: the tokens that predict it, and its target."""
+    return [
+        (text[:end], text[end])
+        for example in (examples[place] for place in batch.members)
+        for text in ([*example.prompt, *answer] for answer in example.answers)
+        for end in range(max(len(example.prompt), 1), len(text))
+    ]
+
+
+def seen_by_entries(tokens, entries, used, blocks):
+    tokens = torch.from_numpy(tokens)
+    masks = Forest.grow(tokens, blocks, None, Backend(Choice("cpu", "test", "float32"))).masks[None]
+    views = [
+        keys[:2, row, query == 0].tolist()
+        for keys, mask in zip(blocks.of_keys(tokens), masks, strict=True)
+        for row in range(len(mask))
+        for query in mask[row, 0]
+    ]
+    assert all(views[source][1] == list(range(len(views[source][1]))) for source in entries[0, :used])
+    return [(views[source][0], target) for source, target in entries[:2, :used].T]
+
+
+@settings(seeded, max_examples=100)
+@given(pairs | pairs_over(2, 0), shapes, st.integers(1, 40))
+def test_an_answer_sees_its_prompt_and_its_own_past_only(examples, shape, queries):
     for batch in batches(examples, shape):
-        (mask,) = Forest.grow(torch.from_numpy(batch.tokens), [(shape[1], -1)], None, torch.float32, True).masks[None]
-        tokens, _, trees, branches = batch.tokens
-        for row, place in zip(*np.nonzero((trees >= 0) & (branches > 0)), strict=True):
-            example, seen = examples[batch.members[trees[row, place]]], tokens[row][mask[row, 0, place] == 0].tolist()
-            own = ((trees[row] == trees[row, place]) & (branches[row] == branches[row, place]))[: place + 1].sum()
-            assert seen == [*example.prompt, *example.answers[branches[row, place] - 1][:own]]
+        trie, expected = Trie.of(batch), contexts(examples, batch)
+        keys, sizes = trie.blocks(queries)
+        assert seen_by_entries(batch.tokens, batch.entries, batch.used, Blocks()) == expected
+        assert seen_by_entries(trie.tokens, trie.entries, batch.used, Blocks(torch.from_numpy(keys), sizes)) == expected
+        openings = {tuple(context[:end]) for context, _ in expected for end in range(1, len(context) + 1)}
+        assert len(openings) < trie.tokens.shape[2] <= len(openings) + TOKEN_STEP
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-def test_packed_scores_equal_plain_ones(job, zoo, fixed):
-    model = zoo.model("gemma2")
+@pytest.mark.parametrize(
+    ("family", "fixed", "most_explicit_keys"), [("gemma2", False, 99), ("gemma2", True, 99), ("mistral", False, 0)]
+)
+def test_packed_scores_equal_plain_ones(job, zoo, family, fixed, most_explicit_keys):
+    model = zoo.model(family)
     setup, reference = prepare(neuron_po.load_job(job(model=model))), plain.load(model)
     setup.blueprint.sites, backend = [], Backend(setup.choice)
     backend.attention_block, backend.skips_padding, backend.skips_unused_entries = 5, not fixed, not fixed
+    backend.most_explicit_keys = most_explicit_keys
     network = Network(setup.blueprint, backend, Weights(model, "model"))
 
     @seeded

@@ -29,16 +29,16 @@ def head_block(choice: Choice) -> int:
 
 
 class Backend:
-    fused_attention = True
-
     def __init__(self, choice: Choice, mesh: Mesh | None = None) -> None:
         self.choice, self.dtype = choice, getattr(torch, choice.precision)
         self.mesh = mesh or Mesh.consecutive(0, Layout())
         self.device = torch.device("cpu")
         self.skips_padding = not choice.compiles and choice.chip is None
         self.skips_unused_entries = choice.name in ("cpu", "cuda")
-        # The fewest tokens worth an attention call of their own.
-        self.attention_block = 64 if choice.name == "cpu" else 1024
+        # Queries worth an attention call of their own.
+        self.attention_block = 96 if choice.name == "cpu" else 1024
+        # On a CPU plain products beat torch's fused attention, but they keep queries x keys for the backward pass.
+        self.most_explicit_keys: float = 768 if choice.name == "cpu" and self.skips_padding else 0
         # A CPU is as fast on this many tokens as on more, and activations are most of its memory.
         self.most_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
         self._tensor_group: Any = None
@@ -74,6 +74,14 @@ class Backend:
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)
 
+    def number(self, value: float) -> torch.Tensor | float:
+        """A factor that no graph may have baked in."""
+        return self.put(torch.tensor([value])) if self.choice.compiles or self.choice.chip else value
+
+    def softmax(self, scores: torch.Tensor) -> torch.Tensor:
+        """Over the last dimension, computed in float32. torch's own kernels do that with no wide copy."""
+        return scores.softmax(-1)
+
     def all_reduce(self, tensor: torch.Tensor, scope: Scope, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
         """Return a new tensor. Reduces in float32, so that many ranks add no rounding."""
         if self.mesh.tensor_size * (self.mesh.data_size if scope == "world" else 1) == 1:
@@ -100,7 +108,10 @@ class Backend:
     def compile_block(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         if not self.choice.compile:
             return forward
-        return torch.compile(forward, backend="neuron" if self.choice.chip else "inductor", dynamic=False)
+        if self.choice.chip:
+            return torch.compile(forward, backend="neuron", dynamic=False)
+        # Otherwise inductor rounds differently with and without a backward pass, and the first loss is not ln 2.
+        return torch.compile(forward, dynamic=False, options={"emulate_precision_casts": True})
 
     def checkpoint(self, function: Callable[[torch.Tensor], Any], hidden: torch.Tensor) -> Any:
         return torch.utils.checkpoint.checkpoint(function, hidden, use_reentrant=True)

@@ -1,5 +1,6 @@
 """Lazy XLA: trn1's NeuronCores, or torch-xla's CPU plugin. Import it only once the compiler's environment is set."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +18,10 @@ from neuron_po.errors import RunFailed
 
 
 class XlaBackend(Backend):
-    fused_attention = False
-
     def __init__(self, choice: Choice, replay: bool, mesh: Mesh | None = None) -> None:
         super().__init__(choice, mesh)
         self.replay, self.device = replay, torch.device("xla", 0)
+        self.most_explicit_keys = math.inf
 
     def start(self, ranks: Ranks, layout: Layout) -> None:
         if self.choice.chip and xr.device_type() != "NEURON":
@@ -35,6 +35,9 @@ class XlaBackend(Backend):
             tensor_groups = parallel_state.get_tensor_model_parallel_replica_groups()
             self.mesh = Mesh(ranks.rank, tensor_groups, parallel_state.get_data_parallel_replica_groups())
         self.device = torch_xla.device()
+
+    def softmax(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
 
     def _all_reduce(self, tensor: torch.Tensor, scope: Scope, op: str) -> torch.Tensor:
         # Every rank names every group, so that all trace one graph.

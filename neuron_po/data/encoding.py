@@ -137,7 +137,7 @@ class Encoder:
             asked, *wholes = (next(encodings) for _ in range(1 + len(one.sequences)))
             prompt = self._opened(asked.ids, one.plain)
             sequences = [self._opened(whole.ids, one.plain) for whole in wholes]
-            length = min(_shared_length(prompt, sequence) for sequence in sequences)
+            length = min(shared_length(prompt, sequence) for sequence in sequences)
             answers = [sequence[length:] for sequence in sequences]
             if one.plain:
                 answers = [self._closed(*pair) for pair in zip(answers, one.sequences, strict=True)]
@@ -151,7 +151,7 @@ class Encoder:
             both = [*answers, answers[0][:0]][:2]
             entries.append(
                 (
-                    *(one.row, start, length, [len(answer) for answer in both], _shared_length(*both)),
+                    *(one.row, start, length, [len(answer) for answer in both], shared_length(*both)),
                     length > 0 and prompt[:1].tolist() == self.chat.bos,
                     one.value,
                     _hash(prompt if one.prompt else answers[0]),
@@ -190,7 +190,7 @@ def _without_trailing(ids: np.ndarray, token: int) -> np.ndarray:
     return ids[:end]
 
 
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

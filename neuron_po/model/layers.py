@@ -12,19 +12,22 @@ from neuron_po.model.sharding import Shard, leave
 class AdaptedLinear(nn.Module):
     """PEFT's LoRA layer, computed in the model's precision and added in place."""
 
-    a: Tensor
+    a: Tensor | None
+    """None leaves the LoRA out."""
     b: Tensor
 
     def __init__(self, base: nn.Module, site: Site, split: tuple[int, np.ndarray] | None, backend: Backend) -> None:
         super().__init__()
         self.base, self.inputs, self.dropout = base, site.inputs, 0.0
-        self.scaling = backend.put(torch.tensor([site.scaling]))
+        self.scaling = backend.number(site.scaling)
         self.dim = split[0] if split else None
         if split:
             self.index = backend.put(torch.from_numpy(split[1].clip(0)))
             self.live = backend.put(torch.from_numpy(split[1] >= 0).to(backend.dtype))
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.a is None:
+            return self.base(hidden)
         flat = hidden.reshape(-1, hidden.shape[-1])
         a, b, seen = self.a, self.b, flat
         if self.dim == 0:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from neuron_po.backends.eager import Backend, head_block
 from neuron_po.data.batches import Batch
+from neuron_po.data.trie import TOKEN_STEP, Trie, rounded_up
 from neuron_po.model.blueprint import REWARD_HEAD, Blueprint, rows_name, skeleton
 from neuron_po.model.families import logit_scale
-from neuron_po.model.forest import ATTENTION, Forest, without_padding
+from neuron_po.model.forest import ATTENTION, Blocks, Forest
 from neuron_po.model.heads import LanguageHead, reward_head
 from neuron_po.model.layers import AdaptedLinear, Vocabulary, embed
 from neuron_po.model.sharding import Shard, connect
@@ -71,14 +72,21 @@ class Network:
                 setattr(owner, name, backend.put(buffer))
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
-        """A batch on the device. The last tensor stays on the host: it holds the attention blocks."""
-        tokens, entries, weights, blocks = batch.tokens, batch.entries, batch.weights, [(batch.tokens.shape[2], -1)]
-        if self.backend.skips_padding and self.blueprint.takes_forest:
-            tokens, entries, blocks = without_padding(batch, self.backend.attention_block)
-        if self.backend.skips_unused_entries:
-            entries, weights = entries[:, : max(batch.used, 1)], weights[:, : max(batch.used, 1)]
-        moved = tuple(self.backend.put(torch.from_numpy(array)) for array in (tokens, entries, weights))
-        return (*moved, torch.tensor(blocks)) if self.backend.skips_padding else moved
+        """A batch on the device. A trie adds its blocks' keys and, left on the host, their sizes."""
+        backend, tokens, entries, weights = self.backend, batch.tokens, batch.entries, batch.weights
+        blocks: tuple[Tensor, ...] = ()
+        if backend.skips_padding and self.blueprint.takes_forest:
+            trie = Trie.of(batch)
+            keys, sizes = trie.blocks(backend.attention_block)
+            tokens, entries, blocks = (
+                trie.tokens,
+                trie.entries,
+                (backend.put(torch.from_numpy(keys)), torch.tensor(sizes)),
+            )
+        if backend.skips_unused_entries:
+            used = rounded_up(max(batch.used, 1), TOKEN_STEP)
+            entries, weights = entries[:, :used], weights[:, :used]
+        return *(backend.put(torch.from_numpy(array)) for array in (tokens, entries, weights)), *blocks
 
     @contextmanager
     def using(self, adapter: dict[str, Tensor], dropout: bool = False, own_dropout: bool = False) -> Iterator[None]:
@@ -86,7 +94,7 @@ class Network:
         if self.trunk.training != own_dropout:
             self.trunk.train(own_dropout)
         for site, layer in self.adapted.items():
-            vars(layer).update(a=adapter[site.a], b=adapter[site.b], dropout=self.blueprint.dropout * dropout)
+            vars(layer).update(a=adapter.get(site.a), b=adapter.get(site.b), dropout=self.blueprint.dropout * dropout)
         try:
             yield
         finally:
@@ -100,16 +108,17 @@ class Network:
         tokens: Tensor,
         entries: Tensor,
         weights: Tensor,
-        blocks: Tensor | None = None,
+        keys: Tensor | None = None,
+        sizes: Tensor | None = None,
     ) -> Tensor:
         """[slots, 5]: each answer's weighted score, then the sums of what the head gives for its entries."""
         blueprint, backend = self.blueprint, self.backend
         hidden = embed(self.table, tokens[0], self.vocabulary, adapter.get(rows_name(blueprint.embedding)), backend)
         if self.checkpointing and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden.requires_grad_()
-        parts = [(tokens.shape[2], -1)] if blocks is None else blocks.tolist()
+        blocks = Blocks() if sizes is None else Blocks(keys, sizes.tolist())
         window = getattr(blueprint.config, "sliding_window", None)
-        forest = Forest.grow(tokens, parts, window, backend.dtype, backend.fused_attention)
+        forest = Forest.grow(tokens, blocks, window, backend)
         # A model from before transformers' attention interface takes the mask as it is.
         attention = {"forest": forest} if blueprint.takes_forest else {"attention_mask": forest.masks[window][0]}
         hidden = self.trunk(inputs_embeds=hidden, position_ids=tokens[1], use_cache=False, **attention)[0]

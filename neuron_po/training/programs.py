@@ -41,6 +41,9 @@ class Programs:
     def load(self, adapter: Tensor, moments: tuple[Tensor, Tensor] | None = None) -> None:
         zeros = [torch.zeros(len(adapter) if self.trains else 1) for _ in range(3)]
         self.state = State(*map(self.backend.put, (adapter, zeros[0], *(moments or zeros[1:]))))
+        named, sites = unflatten(self.shapes, adapter), self.network.blueprint.sites
+        # A new LoRA adds exactly nothing, so the reference pass can leave it out where no graph is fixed.
+        self._idle = {site.a for site in sites if self.backend.skips_padding and not named[site.b].any()}
 
     def score(self, batch: Batch) -> Tensor:
         """[examples, answers, columns], left on the device."""
@@ -63,7 +66,7 @@ class Programs:
     def update(self, step: int, learning_rate: float) -> Tensor:
         """Take optimizer step number `step`, counted from 1, and return the gradient's norm."""
         *state, norm = self._update(*self.state, self.backend.put(hyperparameters(self.job.train, step, learning_rate)))
-        self.state = State(*state)
+        self.state, self._idle = State(*state), set()
         return norm
 
     def dummy_batch(self) -> Batch:
@@ -87,7 +90,7 @@ class Programs:
     @torch.no_grad()
     def trace_score(self, flat: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         adapter = unflatten(self.shapes, flat.to(self.backend.dtype))
-        with self.network.using(adapter):
+        with self.network.using({name: value for name, value in adapter.items() if name not in self._idle}):
             return (self._scores(adapter, inputs),)
 
     def trace_accumulate(

@@ -23,8 +23,9 @@ from neuron_po.model.memory import Memory
 from neuron_po.training.sizing import Sizer, choose_layout
 
 _PACKAGE = Path(__file__).parents[1]
-# The code that the graphs are traced from. An edit to it must not be mistaken for a cache hit.
+# The code that graphs are traced from and scores are made by. An edit to it must not be mistaken for a cache hit.
 _TRACED = (
+    *("data/batches.py", "data/trie.py"),
     *(f"model/{name}.py" for name in ("forest", "heads", "layers", "network", "sharding")),
     *(f"objectives/{name}.py" for name in ("base", "dpo", "kto", "reward", "sft")),
     *("backends/eager.py", "backends/xla.py", "training/programs.py", "training/optimizer.py"),
