@@ -19,8 +19,8 @@ from neuron_po.model.weights import Weights
 from neuron_po.training.setup import Setup, prepare
 
 LEARNING_RATE = 5e-4
-# Pairs on which a peer's micro-batch is chosen: several hundred tokens already fill a CPU.
-PROBE = {"short": 8, "dialogue": 4, "long": 2}
+# The pairs on which a peer's micro-batch is chosen, and the sizes tried. Larger ones need over 12 GiB.
+PROBE = {"short": (16, (1, 2, 4, 8, 16)), "dialogue": (8, (1, 2, 4)), "long": (8, (1, 2, 4))}
 PADDED_PAIRS = 4
 
 
@@ -73,11 +73,12 @@ def compare(name: str, kind: str, rows: list[dict], peers: list[str], scratch: P
     )
     request = {"type": kind, "model": MODEL, "rows": rows, "step": STEP, "precision": setup.choice.precision}
     request |= {"learning_rate": LEARNING_RATE, "scratch": str(scratch), "start": str(scratch / "start.safetensors")}
+    # TRL's KTO refuses a micro-batch of one.
+    probe = {"pairs": PROBE[name][0], "sizes": PROBE[name][1][kind == "kto" :]}
     for python in peers:
-        # TRL's KTO refuses a micro-batch of one.
-        micro = peer(python, request | {"probe": PROBE[name], "least": 2 if kind == "kto" else 1})["micro"]
-        result = peer(python, request | {"micro": micro})
-        report(f"TRL {result['version']}", result | {"micro": micro})
+        best = peer(python, request | {"probe": probe})
+        result = peer(python, request | {"micro": best["micro"]})
+        report(f"TRL {result['version']}", best | result)
     if (name, kind) == ("short", "dpo"):
         # Padded rows cost the same whatever they hold, so one set stands for all.
         padded = peer(sys.executable, request | {"rows": rows[:PADDED_PAIRS], "micro": 1, "pad_to": MAX_LENGTH})

@@ -60,13 +60,11 @@ def main() -> None:
     path = Path(sys.argv[1])
     request = json.loads(path.read_text())
     if probe := request.get("probe"):
-        sizes = [micro for micro in (1, 2, 4, 8, 16, 32) if request.get("least", 1) <= micro <= probe]
-        seconds: dict[int, float] = {}
-        for micro in sizes:
-            seconds[micro] = run(request, request["rows"][:probe], probe, micro)["seconds"]
-            if seconds[micro] > 1.1 * min(seconds.values()):
-                break
-        result: dict[str, Any] = {"micro": min(seconds, key=lambda micro: seconds[micro])}
+        rows = request["rows"][: probe["pairs"]]
+        # Not timed: the first run in a process is slow.
+        run(request, request["rows"][-2:], 2, 2)
+        seconds = {micro: run(request, rows, len(rows), micro)["seconds"] for micro in probe["sizes"]}
+        result: dict[str, Any] = {"micro": min(seconds, key=lambda micro: seconds[micro]), "tried": seconds}
     else:
         result = run(request, request["rows"], min(request["step"], len(request["rows"])), request["micro"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
