@@ -28,7 +28,6 @@ os.environ.update(
 os.environ.pop("NEURON_COMPILE_CACHE_URL", None)
 
 import gc
-import threading
 import uuid
 
 import pytest
@@ -71,8 +70,6 @@ def remote(request, tmp_path, monkeypatch):
         yield f"s3://{bucket}/graphs"
         server.stop()
     else:
-        with hub.make_server() as server:
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        with hub.serving() as server:
+            monkeypatch.setenv("HF_ENDPOINT", server.url)
             yield f"hf://{hub.REPO}"
-            server.shutdown()

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from collections import namedtuple
 from functools import partial
@@ -20,8 +22,9 @@ from neuron_po.job.schema import Train
 from neuron_po.objectives.dpo import PAIR_LOSSES
 from neuron_po.training.optimizer import adamw, hyperparameters
 from neuron_po.training.steps import Steps
+from tests.support import hub
 from tests.support.plain import Curve
-from tests.support.processes import cli, start, wait_until
+from tests.support.processes import cli, job_file, start, wait_until
 
 
 def at_step(number, action, rank=None):
@@ -145,6 +148,17 @@ def test_broken_weights_are_named_and_leave_no_stored_scores(job, zoo):
     path.rename(path.with_name("pytorch_model.bin"))
     with pytest.raises(Refused, match="Pickled weights"):
         neuron_po.train(job(model="model"), overwrite=True)
+
+
+def test_a_model_comes_from_a_mirror_that_cannot_list_its_files(job, zoo):
+    made = job(model=zoo.model(shard_size="20KB"))
+    with hub.serving(lists=False) as server:
+        server.files = {path.name: path.read_bytes() for path in Path(made["model"]).iterdir()}
+        # A new process, because the Hub's client reads its settings at import.
+        command = [sys.executable, "-m", "neuron_po", "train", job_file(made), f"model={hub.REPO}"]
+        subprocess.run(command, env=os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": "hub"}, check=True)
+    neuron_po.train(made, overrides=["output_dir=local"])
+    Curve.of_run("run").assert_close(Curve.of_run("local"))
 
 
 def test_what_can_be_known_at_the_start_is_refused_at_the_start(job, monkeypatch):

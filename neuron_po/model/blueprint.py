@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from huggingface_hub import snapshot_download
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
@@ -18,7 +19,6 @@ from neuron_po.errors import Refused, first_line
 from neuron_po.files import read_json
 from neuron_po.job.schema import Lora
 from neuron_po.model.families import SHARDED
-from neuron_po.model.weights import local_folder
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -57,7 +57,14 @@ def rows_name(module: str) -> str:
 
 
 def adapter_folder(source: str) -> Path:
-    folder = local_folder(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES])
+    folder = Path(source)
+    if not folder.is_absolute():
+        try:
+            folder = Path(snapshot_download(source, allow_patterns=[ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES]))
+        except Exception as error:  # the Hub's HTTP client differs between versions
+            raise Refused(
+                f"adapter: {source} is no folder here, and cannot be downloaded: {first_line(error)}"
+            ) from None
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""

@@ -27,8 +27,8 @@ def save_tokenizer(blueprint: Blueprint, chat: Chat, weights: Weights, folder: P
     """The tokenizer with its template, and the ids that end an answer."""
     chat.tokenizer.save_pretrained(folder)
     if not blueprint.reward:
-        own = (weights.folder / "generation_config.json").is_file()
-        generation = GenerationConfig.from_pretrained(weights.folder) if own else GenerationConfig()
+        own = weights.generation_file
+        generation = GenerationConfig.from_pretrained(own.parent) if own else GenerationConfig()
         before = np.atleast_1d(generation.eos_token_id if generation.eos_token_id is not None else []).tolist()
         generation.eos_token_id = list(dict.fromkeys(chat.stop_ids + before))
         generation.pad_token_id, generation._from_model_config = chat.tokenizer.pad_token_id, False

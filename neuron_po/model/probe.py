@@ -50,7 +50,7 @@ def require_exact_packing(blueprint: Blueprint, weights: Weights, longest: int) 
 @torch.no_grad()
 def _plain(config: Any, weights: Weights, examples: list[Example]) -> np.ndarray:
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
-    model = AutoModelForCausalLM.from_pretrained(weights.folder, config=copy.deepcopy(config), **settings)
+    model = AutoModelForCausalLM.from_pretrained(weights.source, config=copy.deepcopy(config), **settings)
     scores = []
     for example in examples:
         for answer in example.answers:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from neuron_po.errors import Refused, first_line
@@ -13,22 +14,28 @@ from neuron_po.files import digest_files, read_json
 INDEX = "model.safetensors.index.json"
 
 
-def local_folder(source: str, patterns: list[str]) -> Path:
+def local_file(source: str, name: str, optional: bool = False, revision: str | None = None) -> Path | None:
+    """None if the folder or Hub repo has no such file. Asked for by name, since a mirror may not list a repo."""
     if Path(source).is_absolute():
-        return Path(source)
+        return Path(source) / name if (Path(source) / name).is_file() else None
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        return Path(hf_hub_download(source, name, revision=revision))
     except Exception as error:  # the Hub's HTTP client differs between versions
-        raise Refused(f"{source} is no folder here, and cannot be downloaded: {first_line(error)}") from None
+        # Offline, a file that is not in the cache may or may not exist.
+        if isinstance(error, EntryNotFoundError) and (optional or not isinstance(error, LocalEntryNotFoundError)):
+            return None
+        raise Refused(f"model: {name} of {source} cannot be downloaded: {first_line(error)}") from None
 
 
 class Weights:
     def __init__(self, source: str, prefix: str) -> None:
         self.source, self.prefix = source, prefix + "."
-        self.folder = local_folder(source, ["*.json", "model*.safetensors"])
-        sharded = (self.folder / INDEX).is_file()
-        names = set(read_json(self.folder / INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
-        self.files = [self.folder / name for name in sorted(names)]
+        self.config_file = self._file("config.json")
+        self.generation_file = local_file(source, "generation_config.json", optional=True)
+        index = local_file(source, INDEX, optional=True)
+        names = set(read_json(index)["weight_map"].values()) if index else {"model.safetensors"}
+        # The Hub's cache names a folder after its commit, so all shards are those of this index.
+        self.files = [self._file(name, index.parent.name if index else None) for name in sorted(names)]
         self.shapes: dict[str, list[int]] = {}
         self._file_of: dict[str, Path] = {}
         for path in self.files:
@@ -36,10 +43,13 @@ class Weights:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
                         self._file_of[name], self.shapes[name] = path, file.get_slice(name).get_shape()
-            except FileNotFoundError:
-                raise Refused(f"model: {source} has no {path.name}. Pickled weights (.bin) are never loaded.") from None
             except SafetensorError as error:
                 raise Refused(f"model: {path} is damaged or cut off ({first_line(error)}).") from None
+
+    def _file(self, name: str, revision: str | None = None) -> Path:
+        if path := local_file(self.source, name, revision=revision):
+            return path
+        raise Refused(f"model: {self.source} has no {name}. Pickled weights (.bin) are never loaded.")
 
     def stored_name(self, name: str) -> str:
         """Some checkpoints, such as GPT-2's, leave out the base model's prefix."""

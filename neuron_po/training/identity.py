@@ -67,7 +67,7 @@ class RunRecord:
 def model_digests(blueprint: Blueprint, weights: Weights) -> dict[str, str | None]:
     adapter = blueprint.adapter
     return {
-        "model": digest_json([weights.digest(), read_json(weights.folder / "config.json")]),
+        "model": digest_json([weights.digest(), read_json(weights.config_file)]),
         "adapter": digest_files([adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS]) if adapter else None,
     }
 

@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -26,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         folder = path.removeprefix(f"/api/models/{REPO}/tree/main").strip("/")
         prefix = f"{folder}/" if folder else ""
         below = [name for name in files if name.startswith(prefix)]
-        if folder and not below:
+        if (folder and not below) or not self.server.lists:
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
         if "recursive=true" not in url.query.lower():
             below = {prefix + name.removeprefix(prefix).partition("/")[0] for name in below}
@@ -58,7 +60,10 @@ class Handler(BaseHTTPRequestHandler):
         """Silent."""
 
 
-def make_server():
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {}
-    return server
+@contextmanager
+def serving(lists=True):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.lists, server.url = {}, lists, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
