@@ -1,6 +1,7 @@
 """The backend interface, and its implementation on plain PyTorch: `cpu`, `cuda` and native `neuron`."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -28,6 +29,14 @@ def head_block(choice: Choice) -> int:
     return 1 << 21 if choice.name == "cpu" else 1 << 25
 
 
+def most_explicit_keys(choice: Choice) -> float:
+    """Up to this many keys attention is plain products, which keep queries x keys for the backward pass."""
+    if choice.name == "xla":
+        return math.inf
+    # On a CPU they beat torch's fused attention.
+    return 768 if choice.name == "cpu" and not choice.compile else 0
+
+
 class Backend:
     def __init__(self, choice: Choice, mesh: Mesh | None = None) -> None:
         self.choice, self.dtype = choice, getattr(torch, choice.precision)
@@ -37,8 +46,7 @@ class Backend:
         self.skips_unused_entries = choice.name in ("cpu", "cuda")
         # Queries worth an attention call of their own.
         self.attention_block = 96 if choice.name == "cpu" else 1024
-        # On a CPU plain products beat torch's fused attention, but they keep queries x keys for the backward pass.
-        self.most_explicit_keys: float = 768 if choice.name == "cpu" and self.skips_padding else 0
+        self.most_explicit_keys = most_explicit_keys(choice)
         # A CPU is as fast on this many tokens as on more, and activations are most of its memory.
         self.most_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
         self._tensor_group: Any = None

@@ -1,6 +1,5 @@
 """Lazy XLA: trn1's NeuronCores, or torch-xla's CPU plugin. Import it only once the compiler's environment is set."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,6 @@ class XlaBackend(Backend):
     def __init__(self, choice: Choice, replay: bool, mesh: Mesh | None = None) -> None:
         super().__init__(choice, mesh)
         self.replay, self.device = replay, torch.device("xla", 0)
-        self.most_explicit_keys = math.inf
 
     def start(self, ranks: Ranks, layout: Layout) -> None:
         if self.choice.chip and xr.device_type() != "NEURON":

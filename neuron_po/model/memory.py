@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass
 
-from neuron_po.backends.eager import head_block
+from neuron_po.backends.eager import head_block, most_explicit_keys
 from neuron_po.backends.selection import Choice
 from neuron_po.model.blueprint import Blueprint
 from neuron_po.model.families import mlp_width
@@ -41,8 +41,10 @@ def estimate(blueprint: Blueprint, choice: Choice, tensor: int, shape: tuple[int
     if blueprint.dropout:
         block += tokens * number * 2 * (5 * width + mlp)
     held = 1 if checkpointing else layers
-    explicit = choice.name == "xla" or getattr(config, "attn_logit_softcapping", None)
-    scores = len(shard.heads) * tokens * shape[1] * (4 + number) if explicit else 0
+    softcap = getattr(config, "attn_logit_softcapping", None)
+    keys = shape[1] if softcap else int(min(shape[1], most_explicit_keys(choice)))
+    # Attention's weights and, on XLA or under a soft cap, the scores that they came from.
+    scores = len(shard.heads) * tokens * keys * (number + (4 if choice.name == "xla" or softcap else 0))
     logits = 0 if blueprint.reward else min(head_block(choice), tokens * len(shard.vocabulary))
     return Memory(
         weights=number * sum(math.prod(shard.shape_of(name)) for name in blueprint.parameters if blueprint.holds(name)),
