@@ -138,6 +138,16 @@ def test_a_merge_in_many_files_gives_the_adapters_logits(job, zoo, monkeypatch, 
     )
 
 
+def test_export_mends_a_cut_off_adapter_from_the_last_checkpoint(job, capsys):
+    neuron_po.train(job())
+    path = Path("run/adapter/adapter_model.safetensors")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-100])
+    neuron_po.export("run", overrides=["packaging=adapter"])
+    assert "damaged or cut off" in capsys.readouterr().err
+    assert path.read_bytes() == whole
+
+
 def test_a_reward_adapter_trains_sharded_and_reloads_with_its_head_A58(job, zoo):
     model = zoo.model(tokenizer="base", tie_word_embeddings=True)
     made = job("reward", model=model, dataset__chat_template="chatml", shape=[1, 128])

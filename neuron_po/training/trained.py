@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from neuron_po import console
 from neuron_po.data.cutting import Room
 from neuron_po.data.examples import load_examples
-from neuron_po.errors import Refused
+from neuron_po.errors import Refused, first_line
 from neuron_po.model.adapter import flatten, start_values
 from neuron_po.model.blueprint import ADAPTER_WEIGHTS, Blueprint
 from neuron_po.model.sampling import answer
@@ -23,20 +24,27 @@ from neuron_po.training.setup import describe_model
 DEFAULT_PROMPTS = 3
 
 
+def _latest_tensors(folder: RunFolder, finished: bool) -> dict[str, Tensor]:
+    path = folder.path / "adapter" / ADAPTER_WEIGHTS
+    if finished and path.is_file():
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            console.warn(f"{path} is skipped: it is damaged or cut off ({first_line(error)}).")
+    newest = checkpoints.newest(folder)
+    if newest is None:
+        raise Refused(f"{folder.path} has no whole checkpoint.")
+    if not finished:
+        console.warn(f"the run is not finished; using {newest.name}.")
+    return load_file(newest / (checkpoints.BEST if (newest / checkpoints.BEST).is_file() else ADAPTER_WEIGHTS))
+
+
 def trained_adapter(folder: RunFolder, record: RunRecord, blueprint: Blueprint, weights: Weights) -> Tensor:
     if model_digests(blueprint, weights)["model"] != record.identity["model"]:
         raise Refused(f"model: {blueprint.source} is not the model that {folder.path} was trained on.")
-    path = folder.path / "adapter" / ADAPTER_WEIGHTS
-    if not (record.finished and path.is_file()):
-        newest = checkpoints.newest(folder)
-        if newest is None:
-            raise Refused(f"{folder.path} has no whole checkpoint yet.")
-        if not record.finished:
-            console.warn(f"the run is not finished; using {newest.name}.")
-        path = newest / (checkpoints.BEST if (newest / checkpoints.BEST).is_file() else ADAPTER_WEIGHTS)
-    stored = load_file(path)
+    stored = _latest_tensors(folder, record.finished)
     if {name: tuple(tensor.shape) for name, tensor in stored.items()} != blueprint.trainable():
-        raise Refused(f"The overrides change the adapter's layout, so {path} no longer fits.")
+        raise Refused(f"The overrides change the adapter's layout, so what {folder.path} trained no longer fits.")
     return flatten(blueprint, stored)
 
 
