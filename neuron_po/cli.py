@@ -1,5 +1,6 @@
 """The command line: each command calls the function of its name in `api`, and prints the result."""
 
+import io
 import json
 import os
 import sys
@@ -263,6 +264,9 @@ def cache_pull(remote: Remote, key: Key = "", cache_dir: CacheDir = None, as_jso
 
 def main() -> None:
     launcher.claim_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' text may hold characters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="neuron-po")
     except Exception as error:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,16 @@ def test_shown_examples_mark_scored_tokens_and_cuts_and_stay_text(job, colour):
     text = cli("plan", job(dataset__train=[row]), "--show", 1, before=use_colour if colour else None).out
     assert "[[ yes<|im_end|>]]" in text and " tokens cut>" in text and "[bold]\\x1b[2J" in text
     assert ("\x1b[32m" in text) == colour and "\x1b[2J" not in text and len(text.splitlines()) < 40
+
+
+def use_ascii():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
+
+
+def test_text_that_the_terminal_cannot_encode_is_shown_escaped(job):
+    row = {"prompt": "a café", "chosen": " yes ✅", "rejected": " no"}
+    text = cli("plan", job(dataset__train=[row]), "--show", 1, before=use_ascii).out
+    assert "a caf\\xe9" in text and "[[ yes \\u2705<|im_end|>]]" in text
 
 
 def test_the_shipped_jobs_fit_their_instances_B16_B26(job, llama):
