@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 import neuron_po
 from tests.support.plain import Curve
-from tests.support.processes import ROOT, TIMEOUT, cli, free_port, job_file, start, wait_until
+from tests.support.processes import ROOT, TIMEOUT, cli, job_file, reserve_port, start, wait_until
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -36,8 +37,14 @@ def test_the_cpu_script_runs_for_real_with_one_voice(shuffled):
     Curve.of_run("run").assert_close(expected)
 
 
-def test_two_torchrun_nodes_that_share_no_disk(shuffled, tmp_path):
-    (path, expected), port = shuffled, free_port()
+@pytest.fixture
+def port():
+    with reserve_port() as reservation:
+        yield reservation.getsockname()[1]
+
+
+def test_two_torchrun_nodes_that_share_no_disk(shuffled, port, tmp_path):
+    path, expected = shuffled
     nodes = [
         subprocess.Popen(
             [
@@ -59,20 +66,44 @@ def test_two_torchrun_nodes_that_share_no_disk(shuffled, tmp_path):
     Curve.of_run("node-0").assert_close(expected)
 
 
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
-def test_world_size_starts_its_own_ranks_and_leaves_none_behind(job, victim):
+def has_ended(process):
+    """In a container, nothing may reap an orphan."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("launcher", signal.SIGINT, 1, "Resume with: neuron-po train"),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL, " is gone."),
+        ("rank", signal.SIGKILL, 1, "Rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_world_size_starts_its_own_ranks_and_leaves_none_behind(job, victim, number, status, message):
     running = start("train", job(world_size=2, train__max_steps=100_000))
     wait_until(lambda: "step      2/" in running.err or not running.processes[0].is_alive())
-    ranks = psutil.Process(running.processes[0].pid).children()
+    launcher = psutil.Process(running.processes[0].pid)
+    ranks = launcher.children()
     assert len(ranks) == 2, running.err
-    if victim == "launcher":
-        os.kill(running.processes[0].pid, signal.SIGINT)
-    else:
-        ranks[1].kill()
-    assert ("Resume with: neuron-po train" if victim == "launcher" else "Rank 1 was killed by SIGKILL") in running.wait(
-        1
-    ).err
-    assert not any(rank.is_running() for rank in ranks)
+    (launcher if victim == "launcher" else ranks[1]).send_signal(number)
+    running.wait(status)
+    # Only a launcher that lives can wait for its ranks.
+    wait_until(lambda: all(map(has_ended, ranks)), seconds=TIMEOUT if status < 0 else 0)
+    assert message in running.err
+
+
+def test_no_other_program_can_take_the_port_while_our_ranks_start(job, monkeypatch):
+    def take_the_port(program, env, **options):
+        socket.create_server(("127.0.0.1", int(env["MASTER_PORT"]))).close()
+        pytest.fail("the port was free")
+
+    made = job(world_size=2)
+    monkeypatch.setattr(subprocess, "Popen", take_the_port)
+    with pytest.raises(OSError, match="already in use"):
+        neuron_po.train(made)
 
 
 def test_ranks_that_were_given_different_jobs_are_refused(job):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,13 @@ TIMEOUT = timedelta(hours=12)
 POLL_SECONDS, GRACE_SECONDS = 0.25, 1.5
 _FAILURE = "failure"
 _meetings = itertools.count()
+
+
+def host_store() -> dist.TCPStore:
+    """Where ranks on this machine meet. It listens before they start, so nothing can take its port meanwhile."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Ranks:

@@ -6,7 +6,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -71,6 +70,8 @@ def _run_here(command: str, job: Job, arguments: dict[str, Any]) -> dict[str, An
 
 
 def spawn(command: str, job: Job, world: int, arguments: dict[str, Any], variables: dict[str, str]) -> dict[str, Any]:
+    from neuron_po.backends.ranks import host_store
+
     with tempfile.TemporaryDirectory(prefix="neuron-po-") as name:
         folder, on_log = Path(name), arguments.pop("on_log", None)
         for key in _DATASETS:
@@ -83,11 +84,10 @@ def spawn(command: str, job: Job, world: int, arguments: dict[str, Any], variabl
         }
         write_json(folder / "request", request)
         (folder / "log").touch()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        store = host_store()
+        shared = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
         # torch-xla binds a rank to its core only if it finds torchrun's run id.
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": folder.name, "GROUP_RANK": 0}
-        shared |= {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+        shared |= {"TORCHELASTIC_RUN_ID": folder.name, "GROUP_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
         processes = []
         try:
             for rank in range(world):

@@ -15,9 +15,12 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 300
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def reserve_port():
+    """While this socket is open, Linux hands its port to nobody, but a server that names the port can listen there."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("", 0))
+    return reservation
 
 
 def wait_until(condition, seconds=TIMEOUT):
@@ -53,10 +56,10 @@ class Running:
         self._output = Path(self._folder.name) / "std"
         for name in (".out", ".err"):
             self._output.with_suffix(name).touch()
-        per_node = per_node or ranks
+        per_node, self._reservation = per_node or ranks, reserve_port()
         shared = {
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": free_port(),
+            "MASTER_PORT": self._reservation.getsockname()[1],
             "WORLD_SIZE": ranks,
             "LOCAL_WORLD_SIZE": per_node,
         }
@@ -88,6 +91,7 @@ class Running:
         self.statuses = [process.exitcode for process in self.processes]
         for process in self.processes:
             process.kill()
+        self._reservation.close()
         assert None not in self.statuses and (status is None or set(self.statuses) == {status}), (
             f"{self.statuses}\n{self.err[-3000:]}"
         )
