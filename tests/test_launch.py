@@ -90,8 +90,11 @@ def test_world_size_starts_its_own_ranks_and_leaves_none_behind(job, victim, num
     assert len(ranks) == 2, running.err
     (launcher if victim == "launcher" else ranks[1]).send_signal(number)
     running.wait(status)
-    # Only a launcher that lives can wait for its ranks.
-    wait_until(lambda: all(map(has_ended, ranks)), seconds=TIMEOUT if status < 0 else 0)
+    if status < 0:
+        # A killed launcher cannot wait for its ranks.
+        wait_until(lambda: all(map(has_ended, ranks)))
+    else:
+        assert not any(rank.is_running() for rank in ranks)
     assert message in running.err
 
 
