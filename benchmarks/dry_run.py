@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.graphs import Cost, cost_of
-from neuron_po.commands.setup import Setup
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.training.passes import Passes
+from neuron_po.learner.passes import Passes
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.planning.setup import Setup
 from neuron_po.training.reference import ReferenceScores
 from neuron_po.training.steps import Steps
 from tests.xla.tracing import hlo, world_of
@@ -37,8 +37,8 @@ class Graph:
 class Zeros:
     """Weights that take no memory."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.shapes = {name: list(shape) for name, shape in blueprint.parameters.items()}
+    def __init__(self, model_spec: ModelSpec) -> None:
+        self.shapes = {name: list(shape) for name, shape in model_spec.parameters.items()}
 
     def read(self, name: str, dtype: torch.dtype, index: np.ndarray | None = None, dim: int = 0) -> Tensor:
         shape = list(self.shapes[name])
@@ -57,7 +57,7 @@ class DryRun:
         with world_of(setup.layout.world):
             backend = XlaBackend(setup.choice, False, Mesh.consecutive(0, setup.layout))
             backend.put, backend.program = _put, self._program
-            self.engine = Engine(setup.spec(setup.blueprint, trains=True), backend, Zeros(setup.blueprint), None)
+            self.engine = Engine(setup.spec(setup.model_spec, trains=True), backend, Zeros(setup.model_spec), None)
 
     def _program(self, function: Callable[..., Any]) -> Callable[..., Any]:
         graph = None
@@ -73,7 +73,7 @@ class DryRun:
         return run
 
     def _trace(self, outputs: tuple[Tensor, ...]) -> Graph:
-        vocabulary = self.setup.blueprint.config.vocab_size // self.setup.layout.tensor
+        vocabulary = self.setup.model_spec.config.vocab_size // self.setup.layout.tensor
         cost = cost_of(hlo(list(outputs)), vocabulary, self.setup.job.lora.rank)
         return Graph(cost, tuple(_put(_zeros(one.shape, one.dtype)) for one in outputs), Counter())
 

@@ -19,11 +19,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import neuron_po
 from benchmarks.common import MIB, memory_field, show, train, write_config
-from neuron_po.commands import launcher
 from neuron_po.data.examples import Example
 from neuron_po.data.pack.batches import build_chain
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.data.pack.packing import Packer
+from neuron_po.learner.launch import claim_process
 
 SMALL = {
     "model_type": "llama",
@@ -127,7 +127,7 @@ def _packing_seconds(step: list[Example], format: BatchFormat) -> float:
 
 
 if __name__ == "__main__":
-    launcher.claim_process()
+    claim_process()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NEURON_PO_HOME"] = scratch
         {one.__name__: one for one in (steps, pairs, rows, head, context, packing)}[sys.argv[1]](Path(scratch))

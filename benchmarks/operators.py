@@ -16,11 +16,11 @@ import neuron_po
 from benchmarks import sets
 from benchmarks.common import MODEL, STEP, show, tokenizer
 from neuron_po.backends.eager import Backend, keep_freed_memory
-from neuron_po.commands import launcher
-from neuron_po.commands.loading import Model
-from neuron_po.commands.setup import Setup, prepare
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
+from neuron_po.learner.launch import claim_process
+from neuron_po.learner.loading import Model
+from neuron_po.planning.setup import Setup, prepare
 from neuron_po.training.reference import ReferenceScores
 from neuron_po.training.steps import Steps
 
@@ -33,7 +33,7 @@ class Stopwatch(TorchDispatchMode):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.rank = setup.job.lora.rank
-        self.frozen = {frozenset((target.inputs, target.outputs)) for target in setup.blueprint.targets}
+        self.frozen = {frozenset((target.inputs, target.outputs)) for target in setup.model_spec.targets}
         self.seconds, self.calls, self.flops = Counter[str](), Counter[str](), Counter[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +60,7 @@ def main(scratch: Path) -> None:
     (scratch / "rows.json").write_text(json.dumps(rows))
     job = {"type": "dpo", "model": MODEL, "backend": "cpu", "dataset": {"train": scratch / "rows.json"}}
     setup, ranks = prepare(neuron_po.load_job(job)), Ranks()
-    passes = Model.open(setup, setup.blueprint, ranks).load(setup, Backend(setup.choice), ranks, trains=True)
+    passes = Model.open(setup, setup.model_spec, ranks).load(setup, Backend(setup.choice), ranks, trains=True)
     schedule = Schedule(setup.load_examples())
     reference = ReferenceScores(schedule)
     with Stopwatch(setup) as watch:
@@ -75,7 +75,7 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    launcher.claim_process()
+    claim_process()
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NEURON_PO_HOME"] = folder

@@ -15,12 +15,12 @@ from safetensors.torch import save_file
 import neuron_po
 from benchmarks.common import LLAMAS, MIB, memory_field, run_command, write_config
 from neuron_po.backends.eager import Backend
-from neuron_po.commands.loading import Model
-from neuron_po.commands.setup import describe_model, prepare
 from neuron_po.data.examples import Example
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.optimizer import AdamStep
+from neuron_po.learner.loading import Model
+from neuron_po.planning.setup import describe_model, prepare
 
 TOKENS = 512
 
@@ -48,7 +48,7 @@ def one_rank(folder: str) -> None:
     backend, before = Backend(setup.choice), memory_field("RssAnon")
     backend.start(ranks, setup.layout)
     with peak_anonymous() as loading:
-        passes = Model.open(setup, setup.blueprint, ranks).load(setup, backend, ranks, trains=True)
+        passes = Model.open(setup, setup.model_spec, ranks).load(setup, backend, ranks, trains=True)
     ids = np.random.RandomState(0).randint(1000, size=TOKENS // 4)
     (chain,) = passes.prepare([Example(np.tile(ids, 2), [ids, ids[::-1]])]).chains
     with peak_anonymous() as stepping:

@@ -18,11 +18,11 @@ import neuron_po
 from benchmarks import sets
 from benchmarks.common import MIB, MODEL, STEP, run_command, show, tokenizer, train
 from benchmarks.least import least_flops
-from neuron_po.commands import launcher
-from neuron_po.commands.setup import Setup, prepare
 from neuron_po.data.schedule import Schedule
-from neuron_po.model.adapter import save_tensors, start_values
-from neuron_po.model.weights import Weights
+from neuron_po.learner.launch import claim_process
+from neuron_po.model.weights.adapter import save_tensors, start_values
+from neuron_po.model.weights.weights import Weights
+from neuron_po.planning.setup import Setup, prepare
 
 OURS, LEARNING_RATE = "neuron-po", 5e-4
 PARTS = [*sets.SETS, "kto"]
@@ -51,7 +51,7 @@ def useful_flops(setup: Setup) -> float:
     """Three passes through the frozen matmuls for each distinct token of a step, and the head for scored ones."""
     schedule = Schedule(setup.load_examples())
     steps = [[schedule.examples[member] for member in schedule[number].examples] for number in range(schedule.steps)]
-    counts = [least_flops(step, setup.blueprint.config, setup.job.lora.rank) for step in steps]
+    counts = [least_flops(step, setup.model_spec.config, setup.job.lora.rank) for step in steps]
     return sum(count["frozen"] + count["head"] for count in counts)
 
 
@@ -69,7 +69,7 @@ def rows_of(part: str, options: argparse.Namespace) -> list[sets.Row]:
 
 
 @dataclass
-class Contest:
+class Generations:
     """One set, on which all train from the same adapter and in the same order."""
 
     part: str
@@ -84,8 +84,8 @@ class Contest:
         self.job["dataset"] = self.job.get("dataset", {}) | {"train": str(path)}
         self.job["train"] = settings | {"shuffle": False, "logging_steps": 1}
         self.setup = prepare(neuron_po.load_job(self.job))
-        start = start_values(self.setup.blueprint, Weights(MODEL), seed=0)
-        save_tensors(self.setup.blueprint, start, self.scratch / "start.safetensors")
+        start = start_values(self.setup.model_spec, Weights(MODEL), seed=0)
+        save_tensors(self.setup.model_spec, start, self.scratch / "start.safetensors")
 
     def _ask_peer(self, python: str, **request: Any) -> Result:
         # TRL takes a ranking as all of its pairs.
@@ -156,10 +156,10 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, help="TRL's, in place of a search for its best")
     parser.add_argument("--first", action="store_true", help="take each set's first rows, and not its last")
     options = parser.parse_args()
-    launcher.claim_process()
+    claim_process()
     for part in options.sets:
         with tempfile.TemporaryDirectory() as scratch:
-            Contest(part, options, Path(scratch)).run()
+            Generations(part, options, Path(scratch)).run()
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ from benchmarks import sets
 from benchmarks.common import LLAMAS, MIB, STEP, show, tokenizer, write_config
 from benchmarks.dry_run import DryRun
 from benchmarks.least import least_flops
-from neuron_po.commands import launcher
-from neuron_po.commands.setup import Setup, prepare
-from neuron_po.commands.workload import advice
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
-from neuron_po.training.passes import Passes
+from neuron_po.learner.launch import claim_process
+from neuron_po.learner.passes import Passes
+from neuron_po.planning.setup import Setup, prepare
+from neuron_po.planning.workload import advice
 
 MOST_PAIRS = 512
 # Tracing costs the same at any width, and a narrow model keeps the plugin's own work out of the way.
@@ -51,7 +51,7 @@ class Planner:
 
     def setup(self, *overrides: str) -> Setup:
         job = neuron_po.load_job(self.path, [*self.overrides, f"train.batch_size={self.batch}", *overrides])
-        return prepare(job, planning=True, chat=self.shipped.chat)
+        return prepare(job, planning=True, chat=self.shipped.renderer)
 
     def advised_shape(self) -> list[str]:
         """The job's row, doubled until it cuts no example; then `plan`'s advice, if that is a shape."""
@@ -70,7 +70,7 @@ def device_work(run: DryRun, setup: Setup) -> dict[str, Any]:
         real += {kind: flops * graph.calls.total() * layout.world for kind, flops in graph.cost.flops.items()}
     for number in range(schedule.steps):
         step = [examples[member] for member in schedule[number].examples]
-        least += least_flops(step, setup.blueprint.config, setup.job.lora.rank)
+        least += least_flops(step, setup.model_spec.config, setup.job.lora.rank)
     # The frozen matmuls cost the same for every slot, so they tell how many slots hold a distinct token.
     useful = least["frozen"] / real["frozen"]
     parts = {kind: real[kind] * useful for kind in least} | {"padding": real.total() * (1 - useful)}
@@ -116,7 +116,7 @@ def host(options: argparse.Namespace, scratch: Path) -> None:
     for replay in (False, True):
         job = {"type": "dpo", "model": scratch, "backend": "xla", "shape": [1, 32], "replay": replay}
         setup = prepare(neuron_po.load_job(job))
-        engine = Engine(setup.spec(setup.blueprint, trains=True), XlaBackend(setup.choice, replay), None, None)
+        engine = Engine(setup.spec(setup.model_spec, trains=True), XlaBackend(setup.choice, replay), None, None)
         ids, seconds = np.arange(4), []
         (chain,) = Passes(engine, setup.job.objective, True, Ranks()).prepare([Example(ids, [ids, ids + 1])]).chains
         for _ in range(BATCHES):
@@ -140,7 +140,7 @@ def main() -> None:
     counting.add_argument("--pairs", type=int, default=MOST_PAIRS, help="the most of a set; whole steps are taken")
     counting.add_argument("--overrides", nargs="+", default=[], help="in place of the advice: 'shape=[1,2048]'")
     options = parser.parse_args()
-    launcher.claim_process()
+    claim_process()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NEURON_PO_HOME"] = scratch
         options.run(options, Path(scratch))

@@ -1,21 +1,21 @@
 """LoRA preference tuning on packed fixed shapes, for AWS Trainium."""
 
-from neuron_po.api.arguments import TrainResult
-from neuron_po.api.converting import convert
-from neuron_po.api.judging import evaluate, report
-from neuron_po.api.machine import (
-    cache_list,
-    cache_prune,
-    cache_pull,
-    cache_push,
-    cache_show,
-    cache_verify,
-    doctor,
-    estimate,
-)
-from neuron_po.api.rounds import generate, rank
-from neuron_po.api.trained import export, sample, score
-from neuron_po.api.training import job_schema, plan, precompile, train
+from neuron_po.commands.arguments import TrainResult
+from neuron_po.commands.cache import cache_list, cache_prune, cache_pull, cache_push, cache_show, cache_verify
+from neuron_po.commands.convert import convert
+from neuron_po.commands.doctor import doctor
+from neuron_po.commands.estimate import estimate
+from neuron_po.commands.evaluate import evaluate
+from neuron_po.commands.export import export
+from neuron_po.commands.generate import generate
+from neuron_po.commands.plan import plan
+from neuron_po.commands.precompile import precompile
+from neuron_po.commands.rank import rank
+from neuron_po.commands.report import report
+from neuron_po.commands.sample import sample
+from neuron_po.commands.schema import job_schema
+from neuron_po.commands.score import score
+from neuron_po.commands.train import train
 from neuron_po.errors import Interrupted, NeuronPoError, Refused, RunFailed
 from neuron_po.job import Job, load_job
 from neuron_po.objectives.answers import Answers

@@ -10,9 +10,9 @@ from neuron_po import console
 from neuron_po.cache.key import key_of
 from neuron_po.cache.manifest import REGISTRY, SUFFIX, Digest, Manifest, inside
 from neuron_po.cache.registry import OURS, Entry, Registry
-from neuron_po.cache.remotes import open_remote
 from neuron_po.errors import NeuronPoError, Refused, RunFailed, first_line
 from neuron_po.files import read_json, write_json
+from neuron_po.storage.remotes import open_remote
 
 
 class _Transfer:

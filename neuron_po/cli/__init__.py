@@ -1,4 +1,4 @@
-"""The command line: each command calls the function of its name in `api`, and prints the result."""
+"""The command line: each command calls the function of its name in `commands`, and prints the result."""
 
 import io
 import sys
@@ -10,8 +10,8 @@ import typer
 from neuron_po import console
 from neuron_po.cli import converting, judging, machine, trained, training
 from neuron_po.cli.common import SETTINGS, print_text
-from neuron_po.commands import launcher
 from neuron_po.errors import explain
+from neuron_po.learner.launch import claim_process
 from neuron_po.version import __version__
 
 # torchrun ends every rank once one exits, so the silent ones wait for the one that speaks.
@@ -36,7 +36,7 @@ def options(
 
 
 def main() -> None:
-    launcher.claim_process()
+    claim_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' text may hold characters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

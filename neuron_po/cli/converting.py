@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from neuron_po.api import converting as api
+import neuron_po
 from neuron_po.cli.common import Overrides, print_text
 
 app = typer.Typer()
@@ -16,4 +16,4 @@ def convert(
     overrides: Overrides = None,
 ) -> None:
     """Print another tool's config as a job, with a comment on each key that was changed or left out."""
-    print_text(api.convert(config, overrides=overrides or ()).rstrip())
+    print_text(neuron_po.convert(config, overrides=overrides or ()).rstrip())

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+import neuron_po
 from neuron_po import console
-from neuron_po.api import judging as api
-from neuron_po.api import rounds
 from neuron_po.cli.common import Json, Overrides, print_text, printed_json
+from neuron_po.commands.evaluate import set_name
 from neuron_po.errors import Refused
 from neuron_po.files import is_stream
 from neuron_po.job import Job
@@ -29,7 +29,7 @@ def report(
     output: Annotated[str | None, typer.Option(help="Default: the run's report.html, or comparison.html.")] = None,
 ) -> None:
     """Write report.html."""
-    print_text(f"Wrote {api.report(*runs, output=output)}")
+    print_text(f"Wrote {neuron_po.report(*runs, output=output)}")
 
 
 @app.command()
@@ -59,7 +59,7 @@ def evaluate(
     overrides = overrides if data else words
     if not (folders := [word for word in runs if word not in words]):
         raise Refused("Name a run's folder, or a checkpoint's.")
-    result = api.evaluate(
+    result = neuron_po.evaluate(
         *folders,
         data=sets,
         by=by,
@@ -82,7 +82,7 @@ def _sets(words: list[str]) -> dict[str, str]:
     for word in words:
         name, _, source = word.partition("=")
         if not source or Path(word).exists():
-            name, source = api.set_name(word), word
+            name, source = set_name(word), word
         if name in sets:
             raise Refused(f"--data: two sets are called {name}. Name them: --data NAME=SOURCE.")
         sets[name] = source
@@ -110,7 +110,7 @@ def generate(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw several answers to each prompt."""
-    result = rounds.generate(
+    result = neuron_po.generate(
         run,
         prompts,
         output=output,
@@ -139,7 +139,7 @@ def rank(
     overwrite: Overwrite = False,
 ) -> None:
     """Add a reward model's scores to each prompt's answers."""
-    result = rounds.rank(reward_run, source, output=output, overwrite=overwrite, overrides=overrides or ())
+    result = neuron_po.rank(reward_run, source, output=output, overwrite=overwrite, overrides=overrides or ())
     _say_written(result, f"{result['unscored']} with no score, {result['skipped']} rows skipped")
 
 

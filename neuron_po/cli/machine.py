@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+import neuron_po
 from neuron_po import console
-from neuron_po.api import machine as api
 from neuron_po.cli.common import SETTINGS, CacheDir, JobArgument, Json, Overrides, print_text, printed_json
 from neuron_po.errors import Refused
 from neuron_po.job import load_job
@@ -37,7 +37,7 @@ def estimate(
     as_json: Json = False,
 ) -> None:
     """Estimate the hours and dollars on each instance. Needs no weights and no device."""
-    result = api.estimate(
+    result = neuron_po.estimate(
         job,
         overrides=overrides or (),
         examples=examples,
@@ -74,7 +74,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check this machine's devices, packages, variables and disks."""
-    result = api.doctor(self_test=self_test, backend=backend, cache_dir=cache_dir)
+    result = neuron_po.doctor(self_test=self_test, backend=backend, cache_dir=cache_dir)
     if not printed_json(result, as_json):
         lines = [
             f"{one['check']:<20} {one['found']}" + f"\n  PROBLEM: {one['remedy']}" * bool(one["remedy"])
@@ -90,7 +90,7 @@ def doctor(
 @cache.command("list")
 def cache_list(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """List the records, optimum-neuron's too."""
-    result = api.cache_list(cache_dir)
+    result = neuron_po.cache_list(cache_dir)
     if not printed_json(result, as_json):
         print_text(f"{len(result['records'])} record(s) in {result['root']}")
         if result["records"]:
@@ -102,7 +102,7 @@ def cache_show(
     key: Annotated[str, typer.Argument(help="A key, or its start.")], cache_dir: CacheDir = None, as_json: Json = False
 ) -> None:
     """Show one record and its graphs."""
-    result = api.cache_show(key, cache_dir)
+    result = neuron_po.cache_show(key, cache_dir)
     if not printed_json(result, as_json):
         tables.print_records([result])
         graphs = [("graph", name) for name in (result["manifest"] or {}).get("graphs", ())]
@@ -116,7 +116,7 @@ def cache_verify(
     as_json: Json = False,
 ) -> None:
     """Find missing, cut-off or altered files, cached failures and stale locks."""
-    result = api.cache_verify(cache_dir, repair=repair)
+    result = neuron_po.cache_verify(cache_dir, repair=repair)
     if not printed_json(result, as_json):
         for problem in result["problems"]:
             print_text(f"{problem['problem']:<15}{problem['path']}")
@@ -139,7 +139,7 @@ def cache_prune(
     as_json: Json = False,
 ) -> None:
     """Remove incomplete records, those that you select, and the graphs that only they need."""
-    result = api.cache_prune(cache_dir, keys=keys or (), older_than=older_than, keep=keep, dry_run=dry_run)
+    result = neuron_po.cache_prune(cache_dir, keys=keys or (), older_than=older_than, keep=keep, dry_run=dry_run)
     if not printed_json(result, as_json):
         verb = "Would remove" if dry_run else "Removed"
         print_text(
@@ -163,10 +163,10 @@ def _transfer(function: Any, verb: str, remote: str, cache_dir: str | None, key:
 @cache.command("push")
 def cache_push(remote: Remote, key: Key = "", cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """Send whole records that the remote lacks."""
-    _transfer(api.cache_push, "Pushed", remote, cache_dir, key, as_json)
+    _transfer(neuron_po.cache_push, "Pushed", remote, cache_dir, key, as_json)
 
 
 @cache.command("pull")
 def cache_pull(remote: Remote, key: Key = "", cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """Fetch the records that this cache lacks."""
-    _transfer(api.cache_pull, "Pulled", remote, cache_dir, key, as_json)
+    _transfer(neuron_po.cache_pull, "Pulled", remote, cache_dir, key, as_json)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+import neuron_po
 from neuron_po import console
-from neuron_po.api import trained as api
 from neuron_po.cli.common import Overrides, Run, print_text
 from neuron_po.files import is_stream
 from neuron_po.job.keys import job_keys
@@ -22,7 +22,7 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Write each row's log-probabilities or rewards."""
-    result = api.score(job, output=output, overrides=overrides or ())
+    result = neuron_po.score(job, output=output, overrides=overrides or ())
     cut = f", {result['truncated']} cut" if result["truncated"] else ""
     counts = f"{result['rows']} rows ({result['dropped']} dropped{cut})"
     # Standard output may be where the rows went.
@@ -40,7 +40,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Make the hf:// repository public.")] = False,
 ) -> None:
     """Write a run's adapter and merged model."""
-    for place in api.export(run, overrides=overrides or (), to=to, public=public):
+    for place in neuron_po.export(run, overrides=overrides or (), to=to, public=public):
         print_text(f"Wrote {place}")
 
 
@@ -55,5 +55,5 @@ def sample(
     """Show answers before and after tuning, side by side."""
     overrides = [word for word in prompts or () if "=" in word and word.partition("=")[0] in job_keys()]
     asked = [word for word in prompts or () if word not in overrides]
-    rows = api.sample(run, asked, overrides=overrides, max_new_tokens=max_new_tokens)
+    rows = neuron_po.sample(run, asked, overrides=overrides, max_new_tokens=max_new_tokens)
     tables.print_table(("Prompt", "Before", "After"), (list(row.values()) for row in rows), lines=True)

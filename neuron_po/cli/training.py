@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+import neuron_po
 from neuron_po import console
-from neuron_po.api import training as api
 from neuron_po.cli.common import JobArgument, Json, Overrides, print_text, printed_json
 from neuron_po.reports import plan_view, terminal
 
@@ -21,7 +21,7 @@ def plan(
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N examples as they will be trained.")] = 0,
 ) -> None:
     """Show what would be trained. Needs no weights and no device."""
-    result = api.plan(job, overrides=overrides or (), show=show)
+    result = neuron_po.plan(job, overrides=overrides or (), show=show)
     if not printed_json(result, as_json):
         plan_view.print_plan(result)
 
@@ -35,7 +35,7 @@ def precompile(
 ) -> None:
     """Fill the compile cache. Needs no data and no weights."""
     with console.native_output_to(2):
-        result = api.precompile(job, overrides=overrides or (), push=push)
+        result = neuron_po.precompile(job, overrides=overrides or (), push=push)
     if not printed_json(result, as_json) and result["key"]:
         print_text(f"{result['key']}: {result['graphs']} graphs, {result['compiled']} newly compiled.")
 
@@ -48,7 +48,7 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again from step 0.")] = False,
 ) -> None:
     """Train, or go on from the last checkpoint."""
-    result = api.train(job, overrides=overrides or (), require_cache=require_cache, overwrite=overwrite)
+    result = neuron_po.train(job, overrides=overrides or (), require_cache=require_cache, overwrite=overwrite)
     if os.environ.get("RANK", "0") == "0":
         terminal.summary(result.output_dir)
         if result.url:
@@ -58,4 +58,4 @@ def train(
 @app.command()
 def schema() -> None:
     """Print the job file's JSON Schema."""
-    printed_json(api.job_schema(), True)
+    printed_json(neuron_po.job_schema(), True)

@@ -1,1 +1,4 @@
-"""One file for each command. Each takes a Job, and puts the parts below together."""
+"""One file for each command. Its function is the public API.
+
+Heavy libraries are imported inside the functions, so that a refused job is answered at once.
+"""

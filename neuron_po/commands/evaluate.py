@@ -1,187 +1,106 @@
-"""`evaluate`: runs on sets, each figure with its interval, and the runs compared in pairs."""
+"""`evaluate`: whether a run made the model better."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from itertools import combinations
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from neuron_po import console
-from neuron_po.commands import evaluate_judge
-from neuron_po.commands.evaluate_judge import Judging
-from neuron_po.commands.evaluate_sets import DataSet, Entrant, Reading
-from neuron_po.commands.generate import Writer
-from neuron_po.data.examples import unmarked
-from neuron_po.errors import Refused, first_line
-from neuron_po.judging.figures import Scored, figures_of
-from neuron_po.judging.verdicts import Measured, Report, compare, favoured_length, summarise
-from neuron_po.reports.differences import differing_settings
-from neuron_po.training.losses import Known, StepLoss
-from neuron_po.training.passes import LOGP, SCORE
-
-WORST_SHOWN, SHOWN_TOKENS, ROWS_NAMED = 5, 300, 10
-
-Launch = Callable[..., dict[str, Any]]
-
-
-@dataclass
-class _Cell:
-    """One run on one set."""
-
-    entrant: Entrant
-    data: DataSet
-    reading: Reading | None
-    """None where the set has no answers that the run can score, and is only judged."""
-    measured: Measured
-    prompt_hashes: dict[int, int] = field(default_factory=dict)
-    """For each row, under this run's template."""
-    worst: list[Report] = field(default_factory=list)
+from neuron_po.commands.arguments import (
+    READING_KEYS,
+    PathLike,
+    Row,
+    RunLike,
+    checked_sampling,
+    launch_alone,
+    local_output,
+    location,
+    overrides_columns,
+    read_rows,
+    require_counts,
+    run_path,
+    session,
+)
+from neuron_po.commands.rank import open_reward_run, rank_into
+from neuron_po.errors import Refused
+from neuron_po.files import output_file
+from neuron_po.job import Overrides, overridden_keys
+from neuron_po.job.overrides import assignments, flatten
+from neuron_po.reports.differences import distinct_names
+from neuron_po.runs.inputs import require_safe_output
 
 
 def evaluate(
-    entrants: list[Entrant], sets: list[DataSet], by: str | None, judging: Judging | None, launch: Launch
-) -> Report:
-    # All that can be refused is read before any weights are.
-    writers = [Writer.of(entrant.job, entrant.run) for entrant in entrants] if judging else []
-    cells = [[_cell(entrant, data, judging is not None) for data in sets] for entrant in entrants]
-    groups = [data.groups(by, entrants[0].job) if by else {} for data in sets]
-    if by and not any(groups):
-        raise Refused(f"--by: no row has a column {by!r}.")
-    contests = [evaluate_judge.pose(entrants, writers, data, judging.most_prompts) for data in sets] if judging else []
+    run: RunLike,
+    *others: RunLike,
+    data: Any = None,
+    by: str | None = None,
+    judge: RunLike | None = None,
+    judge_prompts: int = 200,
+    temperature: float = 0.0,
+    max_new_tokens: int = 256,
+    seed: int = 0,
+    batch_size: int = 32,
+    output: PathLike | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Measure runs or checkpoints, and compare them in pairs. Returns what `evaluate --json` prints.
 
-    for entrant, own in zip(entrants, cells, strict=True):
-        _score(entrant, own, launch)
-    by_set = [list(column) for column in zip(*cells, strict=True)]
-    answers = {}
-    if judging:
-        evaluate_judge.answer(entrants, writers, contests, judging)
-        for data, contest, column in zip(sets, contests, by_set, strict=True):
-            measured = [cell.measured for cell in column]
-            answers[data.name] = evaluate_judge.judge(contest, measured, judging, data.given.key)
-            for cell, prompts in zip(column, contest.prompts, strict=True):
-                cell.prompt_hashes = {prompt.row: prompt.hash for prompt in prompts} | cell.prompt_hashes
+    `data` is a dict from names to sources or to data in memory, or one set. Default: the first run's held-out data.
+    `judge` is a reward run; it scores answers that are drawn with the next five arguments. `output` is a page to write.
+    """
+    require_counts(judge_prompts=judge_prompts, batch_size=batch_size)
+    given_runs = [*run, *others] if isinstance(run, list | tuple) else [run, *others]
+    paths = [run_path(one) for one in given_runs]
+    if keys := [key for key in overridden_keys(overrides) if key in ("dataset.train", "dataset.eval")]:
+        raise Refused(f"{keys[0]}: `evaluate` takes its data as --data NAME=SOURCE.")
+    with session("evaluate") as scratch:
+        from neuron_po.evaluation.judge import Judging
+        from neuron_po.evaluation.results import evaluate as measure
+        from neuron_po.evaluation.sets import DataSet, EvaluatedRun, default_set
+        from neuron_po.learner.data import DataSource
+        from neuron_po.reports.evaluation import render
+        from neuron_po.runs.stored import open_run
 
-    warnings = [
-        f"{data.name} has no column {by!r}." for data, found in zip(sets, groups, strict=True) if by and not found
-    ]
-    runs = [
-        {"name": entrant.name, "path": str(entrant.run.path), "step": entrant.run.step, "type": entrant.job.type}
-        | {"sets": {cell.data.name: _report(cell, found, warnings) for cell, found in zip(own, groups, strict=True)}}
-        for entrant, own in zip(entrants, cells, strict=True)
-    ]
-    comparisons = [
-        {"set": data.name, "run": later.entrant.name, "other": earlier.entrant.name}
-        | compare(later.measured, earlier.measured, data.prompt_of())
-        for data, column in zip(sets, by_set, strict=True)
-        for earlier, later in combinations(column, 2)
-    ]
-    for warning in warnings:
-        console.warn(warning)
-    settings = differing_settings([entrant.job for entrant in entrants])
-    return {"runs": runs, "comparisons": comparisons, "settings": settings, "answers": answers, "warnings": warnings}
+        sampling = checked_sampling(max_new_tokens, temperature, 1.0, seed)
+        reward_run = None if judge is None else open_reward_run(judge, _for_the_judge(overrides))
+        entrants = [
+            EvaluatedRun(name, open_run(path, overrides, READING_KEYS), overrides_columns(overrides))
+            for name, path in zip(distinct_names(paths), paths, strict=True)
+        ]
+        sets = [DataSet(name, DataSource.of(one, f"--data {name}", scratch)) for name, one in _named_sets(data).items()]
+        sets = sets or [default_set(entrants, scratch)]
+        if output is not None:
+            jobs = [entrant.job for entrant in entrants] + ([reward_run.job] if reward_run else [])
+            require_safe_output(local_output(output), [*jobs, *(one.given.as_data_of(jobs[0]) for one in sets)])
 
+        def rewards(rows: list[Row]) -> list[list[float | None]]:
+            assert reward_run is not None
+            ranked = rank_into(
+                reward_run, DataSource.of(rows, "--judge", scratch), {}, scratch / "judged.jsonl", overwrite=True
+            )
+            return [row["scores"] for row in read_rows(Path(ranked["output"]))]
 
-def _cell(entrant: Entrant, data: DataSet, is_judged: bool) -> _Cell:
-    cell = _Cell(entrant, data, None, Measured(entrant.yardstick))
-    try:
-        cell.reading = entrant.read(data)
-    except Refused as error:
-        if not is_judged or _can_read_first_row(entrant, data):
-            raise
-        console.say(
-            f"{data.name} has no answers that {entrant.name} can score, so it is only judged ({first_line(error)})"
-        )
-        return cell
-    examples, numbers = cell.reading.examples, cell.reading.numbers
-    rows, hashes = examples.rows[numbers].tolist(), examples.entries["prompt_hash"][numbers].tolist()
-    cell.prompt_hashes = dict(zip(rows, hashes, strict=True))
-    data.note_prompts(rows, hashes)
-    return cell
+        judging = Judging(rewards, sampling, judge_prompts, batch_size) if reward_run else None
+        result = measure(entrants, sets, by, judging, launch_alone) | {"by": by, "judge": judge and location(judge)}
+        if output is not None:
+            with output_file(local_output(output)) as file:
+                file.write(render(result))
+    return result | {"page": output and str(local_output(output))}
 
 
-def _can_read_first_row(entrant: Entrant, data: DataSet) -> bool:
-    """If so, the set has answers, and what was refused is a fault in it."""
-    first = [row.content for row, _ in zip(data.given.rows(entrant.job), range(1), strict=False)]
-    try:
-        entrant.read(DataSet(data.name, data.given), first)
-    except Refused:
-        return False
-    return True
+def _named_sets(data: Any) -> Mapping[str, Any]:
+    if data is None or (isinstance(data, Mapping) and "path" not in data):
+        return data or {}
+    return {set_name(data) if isinstance(data, str | os.PathLike) else "data": data}
 
 
-def _score(entrant: Entrant, cells: list[_Cell], launch: Launch) -> None:
-    readings = [(cell, cell.reading) for cell in cells if cell.reading]
-    if not readings:
-        return
-    console.say(f"Evaluating {entrant.run}.")
-    sets = [
-        {
-            "source": asdict(cell.data.given),
-            "columns": one.examples.job.dataset.columns,
-            "numbers": one.numbers.tolist(),
-        }
-        for cell, one in readings
-    ]
-    result = launch("evaluate_scores", entrant.job, run=str(entrant.run.path), sets=sets)
-    objective = entrant.job.objective
-    for place, (cell, reading) in enumerate(readings):
-        by_model = {model: _as_arrays(of_sets[place]) for model, of_sets in result.items()}
-        scored = _scored(entrant, reading, by_model)
-        cell.measured.figures, cell.measured.rows = figures_of(objective, scored), scored.rows
-        cell.worst = _worst(entrant, reading, objective.margins(scored.answers, scored.hyper).numpy())
+def set_name(source: PathLike) -> str:
+    return Path(source).name.partition(".")[0] or "data"
 
 
-def _as_arrays(lists: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: np.array(values) for name, values in lists.items()}
-
-
-def _scored(entrant: Entrant, reading: Reading, by_model: dict[str, dict[str, np.ndarray]]) -> Scored:
-    objective, trained = entrant.job.objective, by_model["trained"]
-    start = by_model.get("start", trained)
-    reference = by_model.get("reference", start)
-    scores = reference["sums"][..., SCORE] * objective.needs_reference
-    baseline = trained["mismatched"] - reference["mismatched"]
-    loss = StepLoss(objective, Known.of(reading.examples, reading.numbers, scores, trained["tokens"], baseline))
-    rows = reading.examples.rows[reading.numbers]
-    return Scored(
-        rows, loss.answers(trained["sums"]), loss.hyper, start["sums"][..., LOGP], reference["sums"][..., LOGP]
-    )
-
-
-def _worst(entrant: Entrant, reading: Reading, margins: np.ndarray) -> list[Report]:
-    examples, decode, found = reading.examples, entrant.chat.tokenizer.decode, []
-    for place in np.argsort(margins, kind="stable")[:WORST_SHOWN]:
-        number = reading.numbers[place]
-        example = examples[number]
-        names = entrant.job.objective.answer_names(examples.values[number], len(example.answers))
-        texts = [decode(unmarked(ids)[:SHOWN_TOKENS]) for ids in example.answers]
-        about = {"row": int(examples.rows[number]), "margin": float(margins[place])}
-        found.append(
-            about | {"prompt": decode(example.prompt[-SHOWN_TOKENS:]), "answers": dict(zip(names, texts, strict=True))}
-        )
-    return found
-
-
-def _report(cell: _Cell, groups: dict[str, np.ndarray], warnings: list[str]) -> Report:
-    name, run, prompt_of = cell.data.name, cell.entrant.name, cell.data.prompt_of()
-    report = summarise(cell.measured, prompt_of, np.arange(len(prompt_of)))
-    if reading := cell.reading:
-        cut = int(reading.examples.was_cut[reading.numbers].sum())
-        report |= {"dropped": reading.dropped, "truncated": cut, "worst": cell.worst}
-    if groups:
-        report["by"] = {value: summarise(cell.measured, prompt_of, rows) for value, rows in groups.items()}
-
-    trained = cell.entrant.trained_prompts
-    hashes = np.array(list(cell.prompt_hashes.values()), np.uint64)
-    seen = [] if trained is None else sorted(np.array(list(cell.prompt_hashes))[np.isin(hashes, trained)].tolist())
-    report["trained_on"] = None if trained is None else len(seen)
-    if seen:
-        listed = ", ".join(map(str, seen[:ROWS_NAMED])) + " ..." * (len(seen) > ROWS_NAMED)
-        warnings.append(
-            f"{len(seen)} of the {len(hashes)} rows of {name} have a prompt that {run} was trained on, which flatters "
-            f"it. Counted from 0: {listed}"
-        )
-    if favoured := favoured_length(report):
-        warnings.append(f"On {name}, {run} is mostly right only where the preferred answer is the {favoured} one.")
-    return report
+def _for_the_judge(overrides: Overrides) -> dict[str, Any]:
+    """Where it runs and how much room it has. The rest describes the evaluated runs and their data."""
+    own = ("model", "dataset.")
+    shared = {key: value for key, value in flatten(dict(assignments(overrides))) if not key.startswith(own)}
+    # Rewards are matched to prompts by their order, so no row may be skipped.
+    return shared | {"dataset.on_error": "refuse"}

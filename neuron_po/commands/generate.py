@@ -1,172 +1,72 @@
-"""`generate`: several answers to each prompt, from a run or a job's model, here or through a server."""
+"""`generate`: several answers to each prompt."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from datetime import date
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from neuron_po import console
-from neuron_po.backends.selection import fast_at_bfloat16, host_device
-from neuron_po.commands.setup import describe_model
-from neuron_po.commands.trained import on_host
-from neuron_po.data.prompts import Prompt, read_prompts
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.commands.arguments import (
+    FOR_TRAINING,
+    PathLike,
+    RunLike,
+    checked_sampling,
+    is_run,
+    overrides_columns,
+    read_rows,
+    require_counts,
+    rows_file,
+    run_path,
+    session,
+)
 from neuron_po.errors import Refused
-from neuron_po.files import digest_files
-from neuron_po.job import Job
-from neuron_po.judging.endpoint import Endpoint, Question
-from neuron_po.judging.resumable import resuming
-from neuron_po.judging.sources import Given, asking_as_trained, reading_settings
-from neuron_po.model.adapter import start_values
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.sampling import Request, Sampler, Sampling, Written, room_after
-from neuron_po.model.weights import Weights
-from neuron_po.runs.s3.fetching import local_inputs
-from neuron_po.runs.stored import StoredRun
+from neuron_po.job import JobLike, Overrides, load_job
 
-RESPONSES, FINISH_REASONS = "responses", "finish_reasons"
+if TYPE_CHECKING:
+    pass
 
-Answered = Iterator[tuple[Prompt, list[Written]]]
-
-
-@dataclass
-class Writer:
-    """A run, or the model that a job starts from. Weights are read only for `sampler`."""
-
-    job: Job
-    run: StoredRun | None
-    chat: Chat
-    blueprint: Blueprint
-
-    @classmethod
-    def of(cls, job: Job, run: StoredRun | None) -> "Writer":
-        if not job.objective.writes_text:
-            raise Refused("A reward model writes no text. Give it to `neuron-po rank`, or to `evaluate --judge`.")
-        own_chat = run.chat() if run else None
-        local = local_inputs(_alone(job), weights=False, data=False, template=own_chat is None)
-        chat, blueprint = describe_model(local, run.record.kept.date if run else date.today().isoformat(), own_chat)
-        return cls(job, run, asking_as_trained(chat, run) if run else chat, blueprint)
-
-    def sampler(self, trained: bool = True) -> Sampler:
-        if self.run:
-            tuned = on_host(self.run)
-            flat = tuned.adapter if trained else start_values(tuned.blueprint, tuned.weights, self.job.train.seed)
-            return Sampler(tuned.blueprint, tuned.chat, tuned.weights, flat, tuned.precision)
-        weights = Weights(local_inputs(_alone(self.job), data=False).model)
-        weights.require(self.blueprint.stored_shapes())
-        fastest = "bfloat16" if fast_at_bfloat16(host_device()) else "float32"
-        precision = fastest if self.job.precision == "auto" else self.job.precision
-        flat = start_values(self.blueprint, weights, self.job.train.seed)
-        return Sampler(self.blueprint, self.chat, weights, flat, precision)
-
-    def identity(self, trained: bool = True) -> list[Any]:
-        """Equal for two that write alike."""
-        if self.run is None:
-            return [self.job.model, self.job.adapter, self.job.quantization, self.chat.name]
-        start = [self.run.record.identity[key] for key in ("model", "adapter")]
-        values = digest_files([self.run.trained.file]) if trained else self.blueprint.tokens
-        return [*start, self.chat.name, values]
-
-    def __str__(self) -> str:
-        return str(self.run or f"{self.job.model} with {self.job.adapter or 'no adapter'}, before training")
-
-
-def _alone(job: Job) -> Job:
-    return job.model_copy(update={"reference": None})
-
-
-def write_here(sampler: Sampler, prompts: Iterable[Prompt], count: int, sampling: Sampling, batch: int) -> Answered:
-    """`batch` is the most answers that are written at once."""
-    remaining = iter(prompts)
-    while window := list(islice(remaining, max(batch // count, 1))):
-        requests = [
-            Request(prompt.ids, sampling.seed_of(prompt.row, place), continues_text=prompt.messages is None)
-            for prompt in window
-            for place in range(count)
-        ]
-        parts = (requests[start : start + batch] for start in range(0, len(requests), batch))
-        written = iter([one for part in parts for one in sampler.write(part, sampling)])
-        for prompt in window:
-            answers = list(islice(written, count))
-            yield prompt, answers if room_after(prompt.ids, sampler.blueprint, 1) else []
+MOST_ANSWERS = 1000
 
 
 def generate(
-    writer: Writer,
-    data_job: Job,
-    given: Given,
-    output: Path,
-    count: int,
-    sampling: Sampling,
-    batch: int,
-    endpoint: Endpoint | None,
-    overwrite: bool,
-) -> dict[str, Any]:
-    """`data_job` says how `given` is read."""
-    total = _check_prompts(writer, read_prompts(data_job, writer.chat, given.reader))
-    settings = {"model": writer.identity(), "n": count, "endpoint_model": endpoint and endpoint.model}
-    settings |= asdict(sampling) | reading_settings(data_job)
-    tally = Counter(rows=0, answers=0, cut_off=0, unanswered=0)
+    run: RunLike | JobLike,
+    prompts: Any,
+    *,
+    output: PathLike | None = None,
+    n: int = 4,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    max_new_tokens: int = 256,
+    seed: int = 0,
+    batch_size: int = 32,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    concurrency: int = 16,
+    retries: int = 8,
+    overwrite: bool = False,
+    overrides: Overrides = (),
+) -> Any:
+    """Draw `n` answers to each prompt, from a run, a checkpoint, or the model that a job starts from.
 
-    def note(reasons: list[str]) -> None:
-        tally.update(rows=1, answers=len(reasons), cut_off=reasons.count("length"), unanswered=int(not reasons))
+    `prompts` is a source, or data in memory. Returns the rows or, if they are written to `output`, a summary.
+    """
+    require_counts(n=n, batch_size=batch_size, concurrency=concurrency)
+    require_counts(retries=retries, least=0)
+    if n > MOST_ANSWERS:
+        raise Refused(f"n: training reads up to {MOST_ANSWERS} answers in a row (got {n}).")
+    if endpoint_model and not endpoint:
+        raise Refused("--endpoint-model: names a model on a server, so it needs --endpoint.")
+    with session("generate") as scratch:
+        from neuron_po.generation import answers as generating
+        from neuron_po.generation.endpoint import Endpoint
+        from neuron_po.learner.data import DataSource
+        from neuron_po.runs.stored import open_run
 
-    with resuming(output, settings, overwrite) as file:
-        prompts = read_prompts(data_job, writer.chat, given.reader)
-        for line in file.written((prompt.output for prompt in prompts), (RESPONSES, FINISH_REASONS)):
-            note(line[FINISH_REASONS])
-        if resumed := tally["rows"]:
-            console.say(f"{output} has {resumed} of {total} rows already.")
-        with console.progress("Generating", total, resumed) as advance:
-            answered = _answered(writer, prompts, count, sampling, batch, endpoint) if resumed < total else ()
-            for prompt, answers in answered:
-                reasons = [answer.finish_reason for answer in answers]
-                file.add([prompt.output | {RESPONSES: [answer.text for answer in answers], FINISH_REASONS: reasons}])
-                note(reasons)
-                advance(1)
-    if tally["unanswered"]:
-        console.warn(
-            f"{tally['unanswered']} prompt(s) are too long for the model, or were refused: they have no answer."
-        )
-    return {"output": str(output), "resumed": resumed, **tally}
-
-
-def _check_prompts(writer: Writer, prompts: Iterable[Prompt]) -> int:
-    """Meet a malformed row before hours of generation. Returns how many there are."""
-    total = plain = 0
-    for prompt in prompts:
-        if not prompt.ids:
-            raise Refused(f"--prompts: row {prompt.row} has no prompt, so there is nothing to answer.")
-        total += 1
-        plain += prompt.messages is None
-    if not total:
-        raise Refused("--prompts: there is no prompt in it.")
-    if plain and writer.chat.name and writer.run is None and not writer.chat.wraps_text:
-        console.warn(
-            f"{plain} prompt(s) are continued as plain text, as this job would train on them. "
-            "To ask them as a user's turns, add dataset.chat_template=model."
-        )
-    return total
-
-
-def _answered(
-    writer: Writer, prompts: Iterable[Prompt], count: int, sampling: Sampling, batch: int, endpoint: Endpoint | None
-) -> Answered:
-    if endpoint is None:
-        console.say(f"Generating with {writer}, on the {host_device().replace('cuda', 'gpu').upper()}.")
-        return write_here(writer.sampler(), prompts, count, sampling, batch)
-    console.say(f"Generating with {endpoint.model} at {endpoint.url}.")
-    if writer.run and endpoint.model == writer.job.model:
-        console.warn(f"{endpoint.model} is the name of the untuned model. Serve the run's export, and name that.")
-    questions = (_question(writer, prompt, count, sampling) for prompt in prompts)
-    return endpoint.write(questions, skips=writer.job.dataset.on_error == "skip")
-
-
-def _question(writer: Writer, prompt: Prompt, count: int, sampling: Sampling) -> Question:
-    most_tokens = room_after(prompt.ids, writer.blueprint, sampling.max_new_tokens)
-    (text_alone,) = writer.chat.encode([prompt.text])
-    adds_special_tokens = len(text_alone.ids) < len(prompt.ids)
-    return Question(prompt, count, most_tokens, sampling, writer.chat.stop_ids, adds_special_tokens)
+        sampling = checked_sampling(max_new_tokens, temperature, top_p, seed)
+        if temperature == 0 and n > 1:
+            raise Refused("temperature: at 0 all of a prompt's answers are the same. Raise it, or ask for one: -n 1.")
+        stored = open_run(run_path(run), overrides, ["dataset"]) if is_run(run) else None  # type: ignore[arg-type]
+        job = stored.job if stored else load_job(run, overrides)
+        given = DataSource.of(prompts, f"--prompts, {FOR_TRAINING}", scratch)
+        data_job = given.as_data_of(job, None if overrides_columns(overrides) else given.fitting_columns(job))
+        target = rows_file(output, scratch, [job, data_job])
+        writer = generating.Policy.of(job, stored)
+        server = Endpoint(endpoint, endpoint_model, concurrency, retries) if endpoint else None
+        summary = generating.generate(writer, data_job, given, target, n, sampling, batch_size, server, overwrite)
+        return read_rows(target) if output is None else summary

@@ -1,29 +1,17 @@
-"""`precompile`: fill the cache from the job alone, with no data and no weights."""
+"""`precompile`: fill the compile cache from the job alone."""
 
 from typing import Any
 
-from neuron_po import console
-from neuron_po.cache import sharing
-from neuron_po.commands.compiling import Graphs
-from neuron_po.commands.setup import prepare
-from neuron_po.distributed.ranks import Ranks
-from neuron_po.engine.engine import Engine
-from neuron_po.errors import Refused
-from neuron_po.job import Job
+from neuron_po.job import JobLike, Overrides, load_job
+from neuron_po.learner.launch import launch
+from neuron_po.learner.process import as_guest
+from neuron_po.runs.s3.fetching import local_inputs
 
 
-def precompile(job: Job, ranks: Ranks, push: bool = False) -> dict[str, Any]:
-    if push and not job.cache_remote:
-        raise Refused("--push needs cache_remote: a folder, s3://bucket/prefix or hf://owner/repo.")
-    setup = prepare(job)
-    graphs = Graphs(setup, ranks)
-    graphs.require_writable()
-    console.say(f"Compile cache: {graphs.state}")
-    if not graphs.hit:
-        with graphs.device(extracting=True) as backend:
-            for blueprint in filter(None, (setup.reference, setup.blueprint)):
-                Engine(setup.spec(blueprint, trains=blueprint is setup.blueprint), backend, None, None).warm_up()
-            graphs.settle()
-    if push and job.cache_remote and graphs.key and ranks.leads:
-        sharing.push(graphs.registry, job.cache_remote, graphs.key)
-    return {"key": graphs.key, "graphs": len(graphs.names), "compiled": graphs.compiled, "names": graphs.names}
+def precompile(job: JobLike, *, overrides: Overrides = (), push: bool = False) -> dict[str, Any]:
+    """Fill the compile cache. Needs no data and no weights."""
+    loaded = local_inputs(load_job(job, overrides), weights=False, data=False)
+    with as_guest():
+        from neuron_po.learner.precompile import fill_cache
+
+        return launch(fill_cache, loaded, push=push)

@@ -1,58 +1,41 @@
 """`sample`: greedy answers before and after tuning."""
 
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from neuron_po import console
-from neuron_po.commands.trained import Tuned, on_host
-from neuron_po.data.cutting import Room
-from neuron_po.data.examples import load_examples
-from neuron_po.data.prompts import prompt_ids
+from neuron_po.commands.arguments import RunLike, run_path
+from neuron_po.commands.score import Row
 from neuron_po.errors import Refused
 from neuron_po.job import Overrides
-from neuron_po.judging.sources import asking_as_trained
-from neuron_po.model.adapter import start_values
-from neuron_po.model.sampling import answer
-from neuron_po.runs.s3.fetching import local_inputs
-from neuron_po.runs.stored import StoredRun, open_run
-
-DEFAULT_PROMPTS = 3
+from neuron_po.learner.process import as_guest
 
 Prompt = str | list[dict[str, Any]]
-"""A text, or a conversation's turns."""
 
 
-def sample(path: Path, prompts: list[Prompt], overrides: Overrides, max_new_tokens: int) -> list[dict[str, Any]]:
-    run = open_run(path, overrides, honoured=["dataset"])
-    if not run.job.objective.writes_text:
-        raise Refused("A reward model writes no text. Use `neuron-po score`.")
-    tuned = on_host(run)
-    if prompts:
-        chat = asking_as_trained(tuned.chat, run)
-        ids = [prompt_ids(tuned.job, chat, prompt) for prompt in prompts]
-    else:
-        ids = _own_prompts(run, tuned)
-        prompts = [tuned.chat.tokenizer.decode(one, skip_special_tokens=True) for one in ids]
-    if not ids or not all(ids):
-        raise Refused("There is no prompt to answer. Give one.")
-    console.say(f"Sampling from {run}.")
-    start = start_values(tuned.blueprint, tuned.weights, run.job.train.seed)
-    before, after = (
-        answer(tuned.blueprint, tuned.chat, tuned.weights, adapter, tuned.precision, ids, max_new_tokens)
-        for adapter in (start, tuned.adapter)
-    )
-    return [
-        {"prompt": prompt, "before": old, "after": new} for prompt, old, new in zip(prompts, before, after, strict=True)
-    ]
+def sample(
+    run: RunLike, prompts: Prompt | Iterable[Prompt] = (), *, overrides: Overrides = (), max_new_tokens: int = 64
+) -> list[Row]:
+    """Each prompt's greedy answer `before` and `after` tuning. Default: a few of the run's own prompts.
+
+    A prompt is a text, or a list of chat turns.
+    """
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise Refused(f"max_new_tokens: needs a whole number of at least 1 (got {max_new_tokens!r}).")
+    path, listed = run_path(run), _listed(prompts)
+    with as_guest():
+        from neuron_po.generation.before_after import sample as answer
+
+        return answer(path, listed, overrides, max_new_tokens)
 
 
-def _own_prompts(run: StoredRun, tuned: Tuned) -> list[list[int]]:
-    """Held-out ones first."""
-    if tuned.job.dataset.train is None:
-        raise Refused("This run's data came from Python, so there are no prompts to take. Give some.")
-    job = local_inputs(tuned.job, template=False)
-    room = Room.of(job, run.record.kept.row, tuned.blueprint.longest_sequence, tuned.blueprint.treatment.rows)
-    examples = load_examples(job, tuned.chat, room)
-    first = (*examples.eval[:DEFAULT_PROMPTS], *examples.train[:DEFAULT_PROMPTS])
-    prompts = [examples[number].prompt.tolist() for number in first]
-    return [prompt for prompt in prompts if prompt][:DEFAULT_PROMPTS]
+def _listed(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable | None):
+        prompts = [prompts]
+    listed = [] if prompts is None else list(prompts)
+    if listed and all(isinstance(turn, Mapping) for turn in listed):
+        listed = [listed]
+    for prompt in listed:
+        is_chat = isinstance(prompt, Iterable) and all(isinstance(turn, Mapping) for turn in prompt)
+        if not (isinstance(prompt, str) or is_chat):
+            raise Refused(f"prompts: each is a text or a list of chat turns, not {prompt!r:.60}.")
+    return [prompt if isinstance(prompt, str) else [dict(turn) for turn in prompt] for prompt in listed]

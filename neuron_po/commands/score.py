@@ -1,120 +1,93 @@
-"""`score`: each input row's log-probabilities or rewards."""
+"""`score`: each record's log-probabilities or rewards."""
 
-import math
-from collections import defaultdict
-from dataclasses import replace
+import json
+import os
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
+from typing import Any, overload
 
 from neuron_po import console
-from neuron_po.commands.compiling import Graphs
-from neuron_po.commands.loading import Model
-from neuron_po.commands.setup import Setup, prepare
-from neuron_po.commands.trained import for_device
-from neuron_po.data.examples import Examples
-from neuron_po.distributed.ranks import Ranks
-from neuron_po.job import Job
-from neuron_po.job.data import Source
-from neuron_po.model.adapter import new_reward_head, unflatten
-from neuron_po.model.blueprint import REWARD_HEAD
-from neuron_po.runs.folder import RUN
-from neuron_po.runs.s3.fetching import local_inputs
-from neuron_po.runs.stored import open_run
+from neuron_po.commands.arguments import PathLike, RunLike, is_run, location, require_data, run_path
+from neuron_po.distributed.mesh import is_a_rank
+from neuron_po.errors import Refused, RunFailed
+from neuron_po.files import output_file
+from neuron_po.job import Job, JobLike, Overrides, load_job, overridden_keys
+from neuron_po.learner.launch import launch
+from neuron_po.learner.process import as_guest
+from neuron_po.runs.inputs import require_safe_output
 
-Line = dict[str, Any]
-"""One input row's JSON object."""
+Row = dict[str, Any]
+
+_SCORING_KEYS = ("dataset", "shape", "packing", "context")
+_TRAINING_ONLY = ("train.", "loss.", "reference.", "packaging")
+_ROWS_NAMED = 20
 
 
-class Scored(NamedTuple):
-    place: int
-    """Where the answer stands among its row's."""
-    value: float | None
-    tokens: int
+@overload
+def score(
+    job: JobLike | RunLike, train_dataset: Any = None, *, output: PathLike, overrides: Overrides = ()
+) -> dict[str, Any]: ...
+@overload
+def score(
+    job: JobLike | RunLike, train_dataset: Any = None, *, output: None = None, overrides: Overrides = ()
+) -> list[Row]: ...
+def score(
+    job: Any, train_dataset: Any = None, *, output: PathLike | None = None, overrides: Overrides = ()
+) -> dict[str, Any] | list[Row]:
+    """Score each row under a run's or a checkpoint's adapter or, given a job, under the model that it starts from.
 
+    Returns the rows or, if they are written to `output`, a summary that names what was scored.
+    """
+    if output is not None and "://" in str(output):
+        raise Refused(f"--output: {output} is a URL. Name a file, and copy it there.")
+    target = None if output is None else Path(location(output, "--output"))
+    run = run_path(job) if is_run(job) else None
+    loaded, stored = _job_to_score(job, run, overrides)
+    require_data(loaded, train_dataset)
+    with as_guest():
+        if target:
+            given = [Path(train_dataset)] if isinstance(train_dataset, str | os.PathLike) else []
+            require_safe_output(target, [loaded, stored], given)
+        from neuron_po.learner import scoring
 
-def score(job: Job, ranks: Ranks, run: str | None = None, train_dataset: Any = None) -> dict[str, Any]:
-    """`run` is the folder of the run or checkpoint whose adapter to use, instead of the one that `job` starts from."""
-    data = "the data given from Python" if train_dataset is not None else _names(job.dataset.train)
-    job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"eval": None}), "reference": None})
-    if run:
-        stored = replace(open_run(Path(run)), job=job)
-        setup, _, model = for_device(stored, ranks)
-        scored = {"model": job.model, "step": stored.step, "data": data}
-        console.say(f"Scoring {data} under {stored}.")
-    else:
-        setup = prepare(local_inputs(job))
-        model = Model.open(setup, setup.blueprint, ranks)
-        scored = {"model": job.model, "adapter": job.adapter, "step": 0, "data": data}
-        adapter = f"the adapter {job.adapter}" if job.adapter else "no adapter"
-        console.say(f"Scoring {data} under {job.model} with {adapter}: the model before training, at step 0.")
-        _warn_if_a_run_was_meant(setup, model)
-    examples = setup.load_examples(train_dataset)
-    _warn_of_unscored(examples)
-    with Graphs(setup, ranks).device() as backend:
-        scores, tokens = model.load(setup, backend, ranks, trains=False).logps(examples, examples.train)
-    return scored | {"lines": _lines(examples, scores, tokens, job.objective.writes_text)}
-
-
-def _names(sources: Any) -> str:
-    listed = sources if isinstance(sources, list) else [sources]
-    return ", ".join(source.path if isinstance(source, Source) else source for source in listed)
-
-
-def _warn_if_a_run_was_meant(setup: Setup, model: Model) -> None:
-    job = setup.job
-    if (Path(job.output_dir) / RUN).is_file():
-        console.warn(f"this is the untrained model. To score what the job trained, give its folder: {job.output_dir}")
-    if not job.objective.writes_text and _has_a_new_head(model, job.train.seed):
-        console.warn("the reward head is untrained, so these rewards are random. Score a run's folder instead.")
-
-
-def _has_a_new_head(model: Model, seed: int) -> bool:
-    head = unflatten(model.blueprint.trainable(), model.start)[REWARD_HEAD]
-    return torch.equal(head, new_reward_head(model.blueprint, seed))
-
-
-def _warn_of_unscored(examples: Examples) -> None:
-    tally = examples.stores[0].tally
-    for name, remedy in tally.remedies.items():
-        console.warn(f"{name} is not scored, in {tally.unused[name]} row(s). {remedy}.")
-    if tally.answers_left_out:
-        console.warn(
-            f"{tally.answers_left_out} answer(s) are not scored, as a row keeps {examples.job.answers}. "
-            "`places` says which it kept. Raise dataset.answers to score all."
+        result = launch(scoring.score, loaded, run=run and str(run), train_dataset=train_dataset)
+    rows = result.pop("lines")
+    if target and (not is_a_rank() or os.environ["RANK"] == "0"):
+        with output_file(target) as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    if broken := [row["row"] for row in rows if None in row.get("logps", row.get("rewards", ()))]:
+        raise RunFailed(
+            f"The scores of {len(broken)} row(s) are not finite: {', '.join(map(str, broken[:_ROWS_NAMED]))}. "
+            + f"They are null in {target}. " * bool(target)
+            + "Check the model's and the adapter's weights, or set precision=float32."
         )
+    if target is None:
+        return rows
+    counts = {key: sum(key in row for row in rows) for key in ("dropped", "truncated")}
+    adapter = {"adapter": location(job)} if run else {}
+    return {"output": str(target), "rows": len(rows)} | counts | result | adapter
 
 
-def _lines(examples: Examples, scores: np.ndarray, tokens: np.ndarray, writes_text: bool) -> list[Line]:
-    """`scores` and `tokens` are [kept examples, answers]. One row may have given several examples."""
-    dropped = {row: reason for reason, rows in examples.dropped[0].items() for row in rows}
-    answers: dict[int, list[Scored]] = defaultdict(list)
-    for kept, number in enumerate(examples.train):
-        for slot in np.flatnonzero(examples.ranks[number] >= 0):
-            value = float(scores[kept, slot])
-            one = Scored(
-                int(examples.places[number, slot]), value if math.isfinite(value) else None, int(tokens[kept, slot])
-            )
-            answers[int(examples.rows[number])].append(one)
-    for listed in answers.values():
-        listed.sort(key=lambda one: one.place)
-    has_gaps = any(one.place > index for listed in answers.values() for index, one in enumerate(listed))
-    has_gaps |= examples.stores[0].tally.answers_left_out > 0 or any(row in answers for row in dropped)
-    cut = set(examples.rows[examples.train][examples.was_cut[examples.train]].tolist())
+def _job_to_score(job: JobLike, run: Path | None, overrides: Overrides) -> tuple[Job, Job]:
+    """With the overrides, and without."""
+    if run:
+        with as_guest():
+            from neuron_po.runs.stored import open_run
 
-    def line(row: int) -> Line:
-        fields: Line = {"row": row}
-        if row in answers:
-            places, values, counts = map(list, zip(*answers[row], strict=True))
-            fields |= {"logps": values, "tokens": counts} if writes_text else {"rewards": values}
-            if has_gaps:
-                fields["places"] = places
-        if row in cut:
-            fields["truncated"] = True
-        if row in dropped:
-            fields["dropped"] = dropped[row]
-        return fields
+            loaded = open_run(run, overrides, _SCORING_KEYS).job
+            stored = open_run(run).job if overrides else loaded
+    else:
+        loaded = load_job(job, overrides)
+        stored = (_without_overrides(job) if overrides else None) or loaded
+        unused = [key for key in overridden_keys(overrides) if key.startswith(_TRAINING_ONLY) and key != "train.seed"]
+        if unused:
+            console.warn(f"score trains nothing, so it does not use {', '.join(unused)}.")
+    if any(key.startswith("dataset.eval") for key in overridden_keys(overrides)) and loaded.dataset.eval is not None:
+        raise Refused("dataset.eval: score reads only dataset.train. To score other data, write dataset.train=FILE.")
+    return loaded, stored
 
-    return [line(row) for row in range(examples.stores[0].rows)]
+
+def _without_overrides(job: JobLike) -> Job | None:
+    try:
+        return load_job(job)
+    except Refused:
+        return None

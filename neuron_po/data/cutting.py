@@ -13,7 +13,7 @@ Spans = Sequence[tuple[int, int, bool]]
 
 
 @dataclass(frozen=True)
-class Room:
+class LengthLimits:
     """The limits that examples are cut to. A run keeps its own, so it can resume at another shape."""
 
     row: int
@@ -27,7 +27,7 @@ class Room:
     """The longest sequence that the model can take."""
 
     @classmethod
-    def of(cls, job: Job, row: int, positions: int | None = None, kind: str = "trees") -> "Room":
+    def of(cls, job: Job, row: int, positions: int | None = None, kind: str = "trees") -> "LengthLimits":
         data = job.dataset
         longest = min(row, positions or row)
         if kind == "encoder":

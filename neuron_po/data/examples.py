@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from neuron_po.data.cutting import Room, cut_prompt
-from neuron_po.data.read.layouts import EQUAL
-from neuron_po.data.read.sources import as_reader
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.cutting import LengthLimits, cut_prompt
+from neuron_po.data.formats.layouts import EQUAL
+from neuron_po.data.sources.sources import as_reader
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.store import Store, tokenize
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json
@@ -43,8 +43,8 @@ def unmarked(answer: np.ndarray) -> np.ndarray:
 class Examples:
     """Every example of a job, by number. `train` and `eval` list those that were kept."""
 
-    def __init__(self, job: Job, stores: list[Store], room: Room, overlong: str | None = None) -> None:
-        self.job, self.stores, self.room = job, stores, room
+    def __init__(self, job: Job, stores: list[Store], limits: LengthLimits, overlong: str | None = None) -> None:
+        self.job, self.stores, self.limits = job, stores, limits
         self.entries = np.concatenate([store.entries for store in stores]) if stores[1:] else stores[0].entries
         self.details = np.concatenate([store.details for store in stores]) if stores[1:] else stores[0].details
         self.store_of = np.repeat(np.arange(len(stores), dtype=np.int8), [len(store.entries) for store in stores])
@@ -56,9 +56,9 @@ class Examples:
         """[examples, answers]: where each answer stood among its row's, and -1 where there is no answer."""
         self.counts = (self.ranks >= 0).sum(1)
         self.uncut = self.entries["prompt"], self.entries["answers"][:, : job.answers]
-        self.prompts, self.answers = room.fit(*self.uncut, self.details["markers"])
+        self.prompts, self.answers = limits.fit(*self.uncut, self.details["markers"])
         """The most tokens that each keeps."""
-        self.sizes, self.needed = self.prompts + self.answers.sum(1), room.needed(self.prompts, self.answers)
+        self.sizes, self.needed = self.prompts + self.answers.sum(1), limits.needed(self.prompts, self.answers)
         self.was_cut = self.sizes < self.uncut[0] + self.uncut[1].sum(1)
         self.dropped: list[dict[str, list[int]]] = [dict(store.tally.dropped) for store in stores]
         """For each store, the rows dropped for each reason."""
@@ -73,7 +73,7 @@ class Examples:
         answers, present, markers = self.answers, self.ranks >= 0, self.details["markers"]
         equal = (self.counts > 1) & (answers.max(1) <= self.entries["shared"])
         equal &= ((answers == answers[:, :1]) | ~present).all(1)
-        if self.job.objective.writes_text:
+        if not self.job.objective.is_reward_model:
             # With no prompt, an answer's first token is the context for the rest.
             scored = answers - np.maximum(self.details["unscored"][:, : self.job.answers], self.prompts[:, None] == 0)
         else:
@@ -117,7 +117,7 @@ class Examples:
 
     def mismatched(self, number: int, partner: int) -> Example:
         """One example's prompt with another's answer, for KTO's baseline."""
-        prompts, answers = self.room.fit(
+        prompts, answers = self.limits.fit(
             self.uncut[0][[number]], self.uncut[1][[partner]], self.details["markers"][[number]]
         )
         mixed = Example(self.whole(number).prompt, self.whole(partner).answers)
@@ -138,7 +138,7 @@ class Examples:
         longest = int(self.needed[kept].max())
         if self.job.objective.needs_baseline:
             prompts, answers = (lengths[kept].max(0, keepdims=True) for lengths in self.uncut)
-            return max(longest, int(self.room.needed(*self.room.fit(prompts, answers))[0]))
+            return max(longest, int(self.limits.needed(*self.limits.fit(prompts, answers))[0]))
         return longest
 
     def dropped_counts(self, store: int = 0) -> dict[str, int]:
@@ -172,7 +172,12 @@ class Examples:
 
 
 def load_examples(
-    job: Job, chat: Chat, room: Room, train: Any = None, evaluation: Any = None, each_answer: bool = False
+    job: Job,
+    renderer: Renderer,
+    limits: LengthLimits,
+    train: Any = None,
+    evaluation: Any = None,
+    each_answer: bool = False,
 ) -> Examples:
     """`train` and `evaluation` are data from Python or Readers, which take the place of what the job names.
 
@@ -182,7 +187,7 @@ def load_examples(
     if evaluation is not None or not isinstance(job.dataset.eval, float | None):
         readers.append(as_reader(job.dataset.eval if evaluation is None else evaluation, "dataset.eval"))
     # The held-out data has the training data's format.
-    stores = [tokenize(job, chat, readers[0], each_answer)]
-    chat = replace(chat, wraps_text=True) if stores[0].tally.chats else chat
-    stores += [tokenize(job, chat, reader, each_answer) for reader in readers[1:]]
-    return Examples(job, stores, room, "truncate" if each_answer else None)
+    stores = [tokenize(job, renderer, readers[0], each_answer)]
+    renderer = replace(renderer, wraps_text=True) if stores[0].tally.chats else renderer
+    stores += [tokenize(job, renderer, reader, each_answer) for reader in readers[1:]]
+    return Examples(job, stores, limits, "truncate" if each_answer else None)

@@ -72,10 +72,10 @@ def _formats(examples: Examples, tally: Tally) -> Iterator[str]:
 
 
 def _cuts(examples: Examples, can_chain_rows: bool) -> Iterator[str]:
-    data, room = examples.job.dataset, examples.room
-    if data.max_length and data.max_length > room.sequence:
-        limit = "a row of `shape` (or `context`) holds" if room.sequence >= room.row else "the model takes"
-        yield f"dataset.max_length is {data.max_length}, but {limit} only {room.sequence} tokens, so that is the limit."
+    data, limits = examples.job.dataset, examples.limits
+    if data.max_length and data.max_length > limits.sequence:
+        limit = "a row of `shape` (or `context`) holds" if limits.sequence >= limits.row else "the model takes"
+        yield f"dataset.max_length is {data.max_length}, but {limit} only {limits.sequence} tokens."
     if not examples.was_cut.any():
         return
     dropped = sum(len(by_reason.get(TOO_LONG, [])) for by_reason in examples.dropped)
@@ -92,15 +92,15 @@ def _percent(share: float) -> str:
 
 
 def _room_that_fits(examples: Examples, can_chain_rows: bool) -> str:
-    data, room, (prompts, answers) = examples.job.dataset, examples.room, examples.uncut
-    sequence, row = int((prompts + answers.max(1)).max()), int(room.needed(prompts, answers).max())
-    limits = {"max_length": sequence, "max_prompt_length": prompts.max(), "max_completion_length": answers.max()}
-    changes = [f"dataset.{key}={need}" for key, need in limits.items() if (getattr(data, key) or need) < need]
-    if row > room.row:
+    data, limits, (prompts, answers) = examples.job.dataset, examples.limits, examples.uncut
+    sequence, row = int((prompts + answers.max(1)).max()), int(limits.needed(prompts, answers).max())
+    needs = {"max_length": sequence, "max_prompt_length": prompts.max(), "max_completion_length": answers.max()}
+    changes = [f"dataset.{key}={need}" for key, need in needs.items() if (getattr(data, key) or need) < need]
+    if row > limits.row:
         changes.append(_longer_row(examples.job, row, can_chain_rows))
-    longest = row if room.kind == "encoder" else sequence
-    if room.positions and longest > room.positions:
-        return f"The longest has {longest} tokens, and the model takes {room.positions}."
+    longest = row if limits.kind == "encoder" else sequence
+    if limits.positions and longest > limits.positions:
+        return f"The longest has {longest} tokens, and the model takes {limits.positions}."
     return f"All would fit with {' and '.join(changes)}."
 
 

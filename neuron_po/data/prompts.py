@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from neuron_po import console
-from neuron_po.data.read.columns import ANSWER_ROLES, Columns, known_columns
-from neuron_po.data.read.records import Record
-from neuron_po.data.read.rows import BadRow, Row, column_key
-from neuron_po.data.read.sources import Reader, as_reader
-from neuron_po.data.read.turns import Turn
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.formats.columns import ANSWER_ROLES, Columns, known_columns
+from neuron_po.data.formats.records import Record
+from neuron_po.data.formats.turns import Turn
+from neuron_po.data.sources.rows import BadRow, Row, column_key
+from neuron_po.data.sources.sources import Reader, as_reader
 from neuron_po.data.tokenize.dialect import Dialect, Message
 from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
@@ -40,12 +40,12 @@ class Prompt:
         return hash_ids(self.ids)
 
 
-def read_prompts(job: Job, chat: Chat, source: Any, key: str = "--prompts") -> Iterator[Prompt]:
+def read_prompts(job: Job, renderer: Renderer, source: Any, key: str = "--prompts") -> Iterator[Prompt]:
     """A row may be in any layout that training reads, or have no answer."""
     reader = as_reader(source, key)
-    encoder = Encoder(job, chat)
-    if not chat.wraps_text and _has_chats(job, encoder, reader):
-        encoder = Encoder(job, replace(chat, wraps_text=True))
+    encoder = Encoder(job, renderer)
+    if not renderer.wraps_text and _has_chats(job, encoder, reader):
+        encoder = Encoder(job, replace(renderer, wraps_text=True))
     for number, row in enumerate(reader.rows(known_columns(job.dataset))):
         try:
             if not row.is_empty:
@@ -54,10 +54,10 @@ def read_prompts(job: Job, chat: Chat, source: Any, key: str = "--prompts") -> I
             console.warn(f"skipped {skip_or_refuse(job, row, error)}")
 
 
-def prompt_ids(job: Job, chat: Chat, prompt: str | list[Message]) -> list[int]:
+def prompt_ids(job: Job, renderer: Renderer, prompt: str | list[Message]) -> list[int]:
     job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"columns": {}})})
     try:
-        return _prompt(Encoder(job, chat), Row("the prompt", {"prompt": prompt}), 0).ids
+        return _prompt(Encoder(job, renderer), Row("the prompt", {"prompt": prompt}), 0).ids
     except BadRow as error:
         raise Refused(f"The prompt cannot be used: {error}") from None
 
@@ -74,15 +74,15 @@ def _has_chats(job: Job, encoder: Encoder, reader: Reader) -> bool:
 
 
 def _prompt(encoder: Encoder, row: Row, number: int) -> Prompt:
-    chat = encoder.chat
+    renderer = encoder.renderer
     record, columns = encoder.layouts.read_prompt(row)
     text, _ = encoder.texter.prompt(record, columns.notes)
     return Prompt(
         row=number,
-        ids=chat.prompt_ids(chat.encode([text])[0].ids, record.is_plain),
+        ids=renderer.prompt_ids(renderer.encode([text])[0].ids, record.is_plain),
         text=text,
         messages=None if record.is_plain else [_OPENAI.message(turn) for turn in record.prompt],
-        options=chat.variables | record.template_options,
+        options=renderer.variables | record.template_options,
         columns=columns.content,
         output=_output(record, columns),
     )

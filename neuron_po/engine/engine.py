@@ -15,11 +15,11 @@ from neuron_po.engine.key_values import KeyValues
 from neuron_po.engine.optimizer import AdamStep, State
 from neuron_po.engine.programs import COLUMNS, DIFFERENTIABLE_COLUMNS, LossInputs, Programs, answer_sums
 from neuron_po.engine.spec import EngineSpec
-from neuron_po.model.adapter import unflatten
-from neuron_po.model.adapter_shard import AdapterShard
-from neuron_po.model.forward import DeviceBatch
-from neuron_po.model.network import Network
-from neuron_po.model.weights import Weights
+from neuron_po.model.network.adapter_shard import AdapterShard
+from neuron_po.model.network.forward import DeviceBatch
+from neuron_po.model.network.network import Network
+from neuron_po.model.weights.adapter import unflatten
+from neuron_po.model.weights.weights import Weights
 
 Seed = Sequence[int] | None
 """What a chain's dropout masks follow from; None for no dropout."""
@@ -59,7 +59,7 @@ class Engine:
         """Without `weights` and `adapter` the model is all zeros, which traces the same graphs."""
         self.spec, self.backend = spec, backend
         self.format = spec.format.as_one_row() if backend.skips_padding else spec.format
-        network = Network(spec.blueprint, backend, weights, spec.trains and spec.gradient_checkpointing)
+        network = Network(spec.model_spec, backend, weights, spec.trains and spec.gradient_checkpointing)
         self.programs = Programs(spec, network)
         self._shard_on_host = AdapterShard(network.shard, torch.Tensor.cpu)
         self._score = OnDevice(self.programs.score, backend)
@@ -68,20 +68,20 @@ class Engine:
         self.key_values = KeyValues(self.format.context_rows, backend)
         self._scored_last: tuple[Chain, Seed] | None = None
         """Whose keys and values `key_values` holds."""
-        self.load(torch.zeros(spec.blueprint.trainable_count or 1) if adapter is None else adapter)
+        self.load(torch.zeros(spec.model_spec.trainable_count or 1) if adapter is None else adapter)
 
     def load(self, adapter: Tensor, moments: tuple[Tensor, Tensor] | None = None) -> None:
         """Start from this adapter and AdamW's moments, with no gradient."""
         own = self._shard_on_host.part_of(adapter)
         # An engine that only scores spends no memory on the optimizer.
         own_size, whole_size = (len(own), len(adapter)) if self.spec.trains else (1, 1)
-        mean, square = moments or (torch.zeros(whole_size), torch.zeros(whole_size))
-        self.state = State(*map(self.backend.put, (adapter, torch.zeros(own_size), mean, square)))
+        exp_avg, exp_avg_sq = moments or (torch.zeros(whole_size), torch.zeros(whole_size))
+        self.state = State(*map(self.backend.put, (adapter, torch.zeros(own_size), exp_avg, exp_avg_sq)))
         self._own_adapter = self.state.adapter if own is adapter else self.backend.put(own)
         if self.backend.skips_padding:
             # No graph is fixed, so the reference pass can leave a new LoRA out.
-            named = unflatten(self.spec.blueprint.trainable(), adapter)
-            self.programs.idle = {target.a for target in self.spec.blueprint.targets if not named[target.b].any()}
+            named = unflatten(self.spec.model_spec.trainable(), adapter)
+            self.programs.idle = {target.a for target in self.spec.model_spec.targets if not named[target.b].any()}
 
     def put_adapter(self, adapter: Tensor) -> Tensor:
         """This rank's part of another adapter, on the device."""
@@ -191,7 +191,7 @@ class Engine:
         if backend.skips_padding and len(chain.batches) == 1:
             batch = trimming.without_padding(batch)
         moved = DeviceBatch(self._put(batch.tokens), None if batch.prompts is None else self._put(batch.prompts))
-        if backend.skips_padding and row == 0 and self.format.kind == "trees" and self.spec.blueprint.takes_forest:
+        if backend.skips_padding and row == 0 and self.format.kind == "trees" and self.spec.model_spec.takes_forest:
             keys, sizes = trimming.attention_blocks(Tokens(*batch.tokens[:, 0]), backend.attention_block)
             moved = moved._replace(block_keys=self._put(keys), block_sizes=torch.tensor(sizes))
         if not backend.skips_unused_entries:

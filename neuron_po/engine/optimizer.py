@@ -14,8 +14,8 @@ class State(NamedTuple):
 
     adapter: Tensor
     gradient: Tensor
-    mean: Tensor
-    square: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class AdamStep(NamedTuple):
@@ -59,15 +59,15 @@ def adamw(state: State, numbers: Tensor) -> tuple[State, Tensor]:
     step = AdamStep(*numbers.split(1))
     norm = (state.gradient * state.gradient).sum(0, keepdim=True).sqrt()
     gradient = state.gradient * (step.max_norm / (norm + 1e-6)).clamp(max=1)
-    mean = state.mean + step.mean_rate * (gradient - state.mean)
-    square = step.square_decay * state.square + step.square_rate * gradient * gradient
-    denominator = square.sqrt() / step.square_correction + step.epsilon
-    adapter = state.adapter * step.weight_decay - step.step_size * mean / denominator
+    exp_avg = state.exp_avg + step.mean_rate * (gradient - state.exp_avg)
+    exp_avg_sq = step.square_decay * state.exp_avg_sq + step.square_rate * gradient * gradient
+    denominator = exp_avg_sq.sqrt() / step.square_correction + step.epsilon
+    adapter = state.adapter * step.weight_decay - step.step_size * exp_avg / denominator
     finite = norm < torch.full_like(norm, _LARGE)
     updated = State(
         adapter=adapter.where(finite, state.adapter),
         gradient=torch.zeros_like(gradient),
-        mean=mean.where(finite, state.mean),
-        square=square.where(finite, state.square),
+        exp_avg=exp_avg.where(finite, state.exp_avg),
+        exp_avg_sq=exp_avg_sq.where(finite, state.exp_avg_sq),
     )
     return updated, norm

@@ -9,12 +9,12 @@ from torch import Tensor
 from neuron_po.data.pack.batches import Entries, Tokens
 from neuron_po.engine.optimizer import State, adamw
 from neuron_po.engine.spec import EngineSpec
-from neuron_po.model.adapter import unflatten
-from neuron_po.model.adapter_shard import AdapterShard
-from neuron_po.model.earlier_rows import KeyValueLayout, RowContext
-from neuron_po.model.forward import HEAD_COLUMNS, DeviceBatch, token_values
-from neuron_po.model.network import Network
-from neuron_po.model.routing import Routing
+from neuron_po.model.network.adapter_shard import AdapterShard
+from neuron_po.model.network.earlier_rows import KeyValueLayout, RowContext
+from neuron_po.model.network.forward import HEAD_COLUMNS, DeviceBatch, token_values
+from neuron_po.model.network.network import Network
+from neuron_po.model.network.routing import Routing
+from neuron_po.model.weights.adapter import unflatten
 
 # A token's part of its answer's score, and then the head's columns.
 COLUMNS = 1 + HEAD_COLUMNS

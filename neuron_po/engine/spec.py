@@ -10,7 +10,7 @@ from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.distributed.mesh import Layout
 from neuron_po.files import digest_json
-from neuron_po.model.blueprint import Blueprint
+from neuron_po.model.describe.model_spec import ModelSpec
 
 GRAPH_VERSION = 1
 """Part of every cache key. tests/xla/test_graph_version.py fails until a change to a graph has raised it."""
@@ -34,7 +34,7 @@ class TracedLoss:
 
 @dataclass(frozen=True)
 class EngineSpec:
-    blueprint: Blueprint
+    model_spec: ModelSpec
     choice: Choice
     layout: Layout
     format: BatchFormat
@@ -47,18 +47,18 @@ class EngineSpec:
 
     @property
     def has_dropout(self) -> bool:
-        return self.blueprint.dropout > 0 or self.model_dropout
+        return self.model_spec.dropout > 0 or self.model_dropout
 
     def adapter_record(self) -> dict[str, Any]:
-        blueprint = self.blueprint
-        ranks = [(target.module, target.rank) for target in blueprint.targets]
+        model_spec = self.model_spec
+        ranks = [(target.module, target.rank) for target in model_spec.targets]
         return {
-            "trained_token_rows": len(blueprint.tokens),
+            "trained_token_rows": len(model_spec.tokens),
             "lora": {
                 "rank": max((rank for _, rank in ranks), default=0),
                 "modules": sorted({module.rpartition(".")[2] for module, _ in ranks}),
                 "layout": digest_json(ranks)[:12],
-                "dropout": blueprint.dropout,
+                "dropout": model_spec.dropout,
             },
         }
 

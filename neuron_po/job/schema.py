@@ -138,7 +138,7 @@ class Job(Section):
             raise ValueError(f"reference: the {' + '.join(self.losses)} loss uses no reference; remove it")
         if self.reference and objective.reference_sync:
             raise ValueError("loss.sync_ref_model: moves the policy's own start adapter, so remove `reference`")
-        if not objective.writes_text and self.train.generate_during_eval:
+        if objective.is_reward_model and self.train.generate_during_eval:
             raise ValueError("train.generate_during_eval: a reward model writes no text; remove it")
         if self.replay is True and self.has_dropout:
             raise ValueError("replay: would repeat one dropout mask; set lora.dropout=0, or replay=false")

@@ -70,8 +70,8 @@ class Objective:
     """The first is the default."""
     options: ClassVar[Mapping[str, Option]] = {}
     combines_losses: ClassVar[bool] = False
-    writes_text: ClassVar[bool] = True
-    """False for a model whose head gives one number, read at an answer's last token."""
+    is_reward_model: ClassVar[bool] = False
+    """True for a model whose head gives one number, read at an answer's last token."""
     remedy_for_falling_logps: ClassVar[str] = ""
     remedy_for_length_bias: ClassVar[str] = ""
 
@@ -111,7 +111,7 @@ class Objective:
 
     @property
     def needs_reference(self) -> bool:
-        return self.writes_text and self.losses == [FUNCTION]
+        return not self.is_reward_model and self.losses == [FUNCTION]
 
     @property
     def needs_baseline(self) -> bool:

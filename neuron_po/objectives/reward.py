@@ -37,7 +37,7 @@ class Reward(Objective):
     description = "preferences, as a reward model"
     loss_names = ("bradley_terry", "regression", "plackett_luce")
     options = OPTIONS
-    writes_text = False
+    is_reward_model = True
 
     def default(self, roles: Collection[str]) -> str:
         return "regression" if "score" in roles else "bradley_terry"

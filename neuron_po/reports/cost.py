@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from neuron_po.backends.prices import price_list
-from neuron_po.reports.runs import RunView
+from neuron_po.planning.prices import price_list
+from neuron_po.runs.view import RunView
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from neuron_po.job import Job
 from neuron_po.job.documents import lookup
 from neuron_po.job.keys import job_keys
-from neuron_po.reports.runs import RunView
+from neuron_po.runs.view import RunView
 
 _NOT_SHOWN = ("format_version", "output_dir", "cache_dir", "cache_remote")
 _STARTING_POINT = ("model", "adapter", "quantization", "reference.")

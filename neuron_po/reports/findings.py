@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from neuron_po.reports.runs import ACCURACIES, RunView, eval_accuracy
+from neuron_po.runs.view import ACCURACIES, RunView, eval_accuracy
 
 FALLEN_SHARE = 0.25
 LEAST_GAIN, CLEAR_RISE = 0.01, 0.1

@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from neuron_po.reports.cost import cost_lines
 from neuron_po.reports.differences import cautions, differing_settings
 from neuron_po.reports.findings import findings
-from neuron_po.reports.runs import RunView
+from neuron_po.runs.view import RunView
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

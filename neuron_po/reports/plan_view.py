@@ -27,9 +27,9 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def _model_lines(plan: dict[str, Any]) -> Lines:
-    treatment = plan["treatment"]
-    cost = "" if treatment["cost"] == "nothing" else f"; {treatment['cost']}"
-    lines = [("Treatment", f"{treatment['name']} ({treatment['reason']}){cost}")]
+    packing_mode = plan["treatment"]
+    cost = "" if packing_mode["cost"] == "nothing" else f"; {packing_mode['cost']}"
+    lines = [("Treatment", f"{packing_mode['name']} ({packing_mode['reason']}){cost}")]
     if plan["quantization"]:
         lines.append(("Weights", f"frozen in {plan['quantization']}"))
     return lines

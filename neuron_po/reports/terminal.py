@@ -7,7 +7,7 @@ from typing import Any
 from neuron_po import console
 from neuron_po.reports.cost import cost_lines
 from neuron_po.reports.findings import findings
-from neuron_po.reports.runs import RunView, eval_accuracy
+from neuron_po.runs.view import RunView, eval_accuracy
 
 _LOGGED = {
     "loss": "loss",
@@ -81,7 +81,7 @@ def _held_out_line(run: RunView) -> str:
 
 def _next_line(run: RunView, folder: Path) -> str:
     quoted = shlex.quote(str(folder))
-    tries = f"sample {quoted}" if run.job.objective.writes_text else f"score {quoted} --output scores.jsonl"
+    tries = f"sample {quoted}" if not run.job.objective.is_reward_model else f"score {quoted} --output scores.jsonl"
     steps = [f"try it with `neuron-po {tries}`", "measure it with `neuron-po evaluate`"]
     if run.job.packaging == "adapter":
         steps.append("merge it with `neuron-po export`")

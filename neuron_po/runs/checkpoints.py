@@ -11,9 +11,9 @@ from torch import Tensor
 from neuron_po import console
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.files import FORMAT_VERSION, check_version, digest_files, files_under, read_json, write_json
-from neuron_po.model.adapter import flatten, save_adapter, save_tensors
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.peft_files import ADAPTER_WEIGHTS
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
+from neuron_po.model.weights.adapter import flatten, save_adapter, save_tensors
 from neuron_po.runs.folder import CHECKPOINT, CHECKPOINT_MARKER, RunFolder
 from neuron_po.runs.history import History
 
@@ -26,8 +26,8 @@ REFERENCE = "reference_adapter.safetensors"
 class Checkpoint:
     history: History
     adapter: Tensor
-    mean: Tensor
-    square: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
     best: Tensor | None
     """The adapter with the lowest evaluation loss, if the job asks for it."""
     reference: Tensor | None = None
@@ -38,22 +38,22 @@ def path_of(folder: RunFolder, step: int) -> Path:
     return folder.path / f"checkpoint-{step}"
 
 
-def save(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint, limit: int | None) -> None:
+def save(folder: RunFolder, model_spec: ModelSpec, checkpoint: Checkpoint, limit: int | None) -> None:
     step = checkpoint.history.step
     name = path_of(folder, step).name
     _remove(folder, step)
     with folder.writing(last=[f"{name}/{CHECKPOINT_MARKER}"]) as scratch:
         target = scratch / name
-        save_adapter(blueprint, checkpoint.adapter, target)
+        save_adapter(model_spec, checkpoint.adapter, target)
         state = {
-            MEAN: checkpoint.mean,
-            SQUARE: checkpoint.square,
+            MEAN: checkpoint.exp_avg,
+            SQUARE: checkpoint.exp_avg_sq,
             BEST: checkpoint.best,
             REFERENCE: checkpoint.reference,
         }
         for file, flat in state.items():
             if flat is not None:
-                save_tensors(blueprint, flat, target / file)
+                save_tensors(model_spec, flat, target / file)
         (target / HISTORY).write_text(json.dumps(asdict(checkpoint.history)), encoding="utf-8")
         files = {path.name: digest_files([path]) for path in files_under(target)}
         write_json(target / CHECKPOINT_MARKER, {"format_version": FORMAT_VERSION, "files": files})
@@ -107,7 +107,7 @@ def read_history(path: Path) -> History:
     return History(**read_json(path / HISTORY))
 
 
-def restore(folder: RunFolder, blueprint: Blueprint, ranks: Ranks) -> Checkpoint | None:
+def restore(folder: RunFolder, model_spec: ModelSpec, ranks: Ranks) -> Checkpoint | None:
     """The first rank reads the newest whole checkpoint and sends it, as other nodes may not see the folder."""
     path = newest(folder) if ranks.leads else None
     if not (history := ranks.share(path and read_json(path / HISTORY))):
@@ -115,9 +115,9 @@ def restore(folder: RunFolder, blueprint: Blueprint, ranks: Ranks) -> Checkpoint
     console.say(f"Resuming after step {history['step']}.")
 
     def shared(name: str) -> Tensor:
-        own = flatten(blueprint, load_file(path / name)).numpy() if path and (path / name).is_file() else None
+        own = flatten(model_spec, load_file(path / name)).numpy() if path and (path / name).is_file() else None
         return torch.tensor(ranks.share_array(own))
 
-    adapter, mean, square, best, reference = map(shared, (ADAPTER_WEIGHTS, MEAN, SQUARE, BEST, REFERENCE))
+    adapter, exp_avg, exp_avg_sq, best, reference = map(shared, (ADAPTER_WEIGHTS, MEAN, SQUARE, BEST, REFERENCE))
     optional = (flat if len(flat) else None for flat in (best, reference))
-    return Checkpoint(History(**history), adapter, mean, square, *optional)
+    return Checkpoint(History(**history), adapter, exp_avg, exp_avg_sq, *optional)

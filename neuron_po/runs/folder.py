@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_files, files_under, move_synced, remove_under, require_writable, write_json
-from neuron_po.reports.runs import INSIGHTS, JOB, TRAINER_STATE
 from neuron_po.runs.ledger import LEDGER, Ledger, read_ledger
+from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 
 LOCK, SCRATCH = ".neuron_po.lock", ".neuron_po.scratch"
 RUN, SCORES, REPORT, CARD = "run.json", "reference.safetensors", "report.html", "README.md"

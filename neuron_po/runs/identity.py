@@ -8,10 +8,10 @@ from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json
 from neuron_po.job import Job
 from neuron_po.job.loss import OPTIONS
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from neuron_po.model.spellings import rope_is_misread_before_5
-from neuron_po.model.weights import Weights
+from neuron_po.model.describe.config_compat import rope_is_misread_before_5
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from neuron_po.model.weights.weights import Weights
 from neuron_po.runs.record import Identity, RunRecord
 
 MACHINE_KEYS = {
@@ -56,8 +56,8 @@ def settings(job: Job) -> Identity:
     return json.loads(json.dumps(values))
 
 
-def model_digests(blueprint: Blueprint, weights: Weights) -> dict[str, str | None]:
-    adapter, quantization = blueprint.adapter, blueprint.quantization
+def model_digests(model_spec: ModelSpec, weights: Weights) -> dict[str, str | None]:
+    adapter, quantization = model_spec.adapter, model_spec.quantization
     rounding = [quantization.kind] if quantization and not quantization.saved else []
     return {
         "model": digest_json([weights.digest(), weights.settings, *rounding]),

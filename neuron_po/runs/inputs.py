@@ -24,7 +24,7 @@ def models_of(job: Job) -> dict[str, str]:
 
 def inputs_of(job: Job) -> Iterator[tuple[str, Path]]:
     """Each local file or model folder that the job names, with its key."""
-    from neuron_po.data.read.sources import local_files
+    from neuron_po.data.sources.sources import local_files
 
     named = models_of(job)
     named["loss.function"] = (job.loss.function or "").rpartition(":")[0]

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from neuron_po.data.tokenize.chat import Chat, load_chat
+from neuron_po.data.tokenize.renderer import Renderer, load_renderer
 from neuron_po.errors import Refused
+from neuron_po.exporting.files import GENERATION_CONFIG
 from neuron_po.files import files_under, read_json
 from neuron_po.job import Job
-from neuron_po.model.export_files import GENERATION_CONFIG
-from neuron_po.model.peft_files import ADAPTER_CONFIG, stored_tokens, tokenizer_source
+from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, stored_tokens, tokenizer_source
 from neuron_po.runs.folder import ADAPTER, MERGED, START_TOKENIZER, RunFolder
 from neuron_po.runs.record import RunRecord
 
@@ -43,19 +43,19 @@ def files(folder: RunFolder) -> dict[Path, Path]:
     return {path.relative_to(copy): path for path in files_under(copy)}
 
 
-def load(copy: Path, job: Job, record: RunRecord, adapter: Path) -> Chat:
+def load(copy: Path, job: Job, record: RunRecord, adapter: Path) -> Renderer:
     """`adapter` is a folder that the run saved its adapter in, which lists the tokens that it trained."""
     # The copy holds the template and the added tokens already.
     template = job.dataset.chat_template if job.dataset.chat_template in ("auto", "none") else "model"
-    chat = load_chat(_with_template(job, template), str(copy), record.kept.date)
+    renderer = load_renderer(_with_template(job, template), str(copy), record.kept.date)
     added = record.added_tokens
     if added is None:
         source = tokenizer_source(job.model, Path(job.adapter) if job.adapter else None)
-        original = load_chat(_with_template(job, "none"), source, record.kept.date)
-        added = list(range(len(original.tokenizer), len(chat.tokenizer)))
+        original = load_renderer(_with_template(job, "none"), source, record.kept.date)
+        added = list(range(len(original.tokenizer), len(renderer.tokenizer)))
     trained = sorted(set(stored_tokens(read_json(adapter / ADAPTER_CONFIG))))
-    stop_ids = dict.fromkeys([*chat.stop_ids, *_stop_ids(copy)])
-    return replace(chat, added=added, trained=trained, stop_ids=list(stop_ids))
+    stop_ids = dict.fromkeys([*renderer.stop_ids, *_stop_ids(copy)])
+    return replace(renderer, added=added, trained=trained, stop_ids=list(stop_ids))
 
 
 def _with_template(job: Job, template: str) -> Job:

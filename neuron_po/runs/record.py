@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from neuron_po.errors import Refused
 from neuron_po.files import FORMAT_VERSION, check_version, read_json, write_json
+from neuron_po.planning.setup import RunConstants
 from neuron_po.runs.folder import RUN
 
 Identity = dict[str, Any]
@@ -15,18 +16,8 @@ Identity = dict[str, Any]
 
 
 @dataclass
-class Kept:
-    """What a run settled when it began, and holds to when it resumes."""
-
-    date: str
-    precision: str
-    row: int
-    """The tokens that each of its examples was cut to."""
-
-
-@dataclass
 class RunRecord:
-    kept: Kept
+    kept: RunConstants
     identity: Identity
     finished: bool = False
     added_tokens: list[int] | None = None

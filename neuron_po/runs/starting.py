@@ -5,7 +5,6 @@ import os
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.job import Job, load_job
-from neuron_po.reports.runs import JOB
 from neuron_po.runs import checkpoints, exports, own_tokenizer
 from neuron_po.runs.folder import (
     ADAPTER,
@@ -20,6 +19,7 @@ from neuron_po.runs.folder import (
 )
 from neuron_po.runs.identity import dotted, settings
 from neuron_po.runs.record import RunRecord
+from neuron_po.runs.view import JOB
 
 _INPUTS = ("model", "adapter", "reference", "dataset.train", "dataset.eval")
 

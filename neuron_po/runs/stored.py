@@ -11,19 +11,19 @@ from torch import Tensor
 
 from neuron_po import console
 from neuron_po.backends.hardware import neuron_instance
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.errors import Refused, first_line
 from neuron_po.job import Job, Overrides, load_job
-from neuron_po.model.adapter import flatten
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.peft_files import ADAPTER_WEIGHTS
-from neuron_po.model.weights import Weights
-from neuron_po.reports.runs import JOB, RunView
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
+from neuron_po.model.weights.adapter import flatten
+from neuron_po.model.weights.weights import Weights
 from neuron_po.runs import checkpoints, exports, own_tokenizer
 from neuron_po.runs.exports import Progress
 from neuron_po.runs.folder import ADAPTER, RUN, START_ADAPTER, RunFolder, run_folder_of
 from neuron_po.runs.identity import MACHINE_KEYS, differences, dotted, model_digests, settings, warn_if_rope_was_misread
 from neuron_po.runs.record import RunRecord
+from neuron_po.runs.view import JOB, RunView
 
 # Overrides that every use of a run takes. `model` is for one that has moved, and is checked by its contents.
 _ALWAYS_HONOURED = {*MACHINE_KEYS, "model", "precision"}
@@ -91,7 +91,7 @@ class StoredRun:
     def step(self) -> int:
         return self.trained.progress.step
 
-    def chat(self) -> Chat | None:
+    def renderer(self) -> Renderer | None:
         """The tokenizer and template that it trained with. None if it has no copy, so that the job's must do."""
         if copy := own_tokenizer.find(self.folder):
             return own_tokenizer.load(copy, self.job, self.record, self.trained.file.parent)
@@ -101,10 +101,10 @@ class StoredRun:
     def trained_on_chats(self) -> bool:
         return any("chat turns" in layout for layout in RunView.read(self.folder.path).insights["data"]["layouts"])
 
-    def adapter(self, blueprint: Blueprint, weights: Weights) -> Tensor:
+    def adapter(self, model_spec: ModelSpec, weights: Weights) -> Tensor:
         """The trained values, in the order of the blueprint's flat buffer."""
-        digests = model_digests(blueprint, weights)
-        for key, source in (("model", blueprint.source), ("adapter", blueprint.adapter)):
+        digests = model_digests(model_spec, weights)
+        for key, source in (("model", model_spec.source), ("adapter", model_spec.adapter)):
             if digests[key] != self.record.identity[key]:
                 raise Refused(f"{key}: {source} is not the {key} that {self.folder.path} was trained on.")
         warn_if_rope_was_misread(self.record, weights)
@@ -112,9 +112,9 @@ class StoredRun:
             stored = load_file(self.trained.file)
         except SafetensorError as error:
             raise Refused(f"{self.trained.file} is damaged or cut off ({first_line(error)}).") from None
-        if {name: tuple(tensor.shape) for name, tensor in stored.items()} != blueprint.trainable():
+        if {name: tuple(tensor.shape) for name, tensor in stored.items()} != model_spec.trainable():
             raise Refused(f"{self.trained.file} does not have the layout that {self.folder.path / JOB} describes.")
-        return flatten(blueprint, stored)
+        return flatten(model_spec, stored)
 
     def view(self) -> RunView:
         """The log as it was when the run had this adapter."""

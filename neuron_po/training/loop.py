@@ -10,15 +10,15 @@ from torch import Tensor
 
 from neuron_po import console
 from neuron_po.distributed.signals import StopRequest
+from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Interrupted, RunFailed
+from neuron_po.learner.own_loss import LossFailed
 from neuron_po.reports import terminal
-from neuron_po.reports.runs import without_tied_accuracy
 from neuron_po.runs.checkpoints import Checkpoint
 from neuron_po.runs.folder import RunFolder
 from neuron_po.runs.history import History, averages
+from neuron_po.runs.view import without_tied_accuracy
 from neuron_po.training.callbacks import Kind, Listener
-from neuron_po.training.losses import Outcome
-from neuron_po.training.own_loss import LossFailed
 from neuron_po.training.steps import Steps
 
 OnLog = Callable[[dict[str, Any]], None]
@@ -168,7 +168,9 @@ class Loop:
         step = self.history.step
         if self.ranks.leads:
             state = self.engine.state
-            checkpoint = Checkpoint(self.history, state.adapter.cpu(), state.mean.cpu(), state.square.cpu(), self.best)
+            checkpoint = Checkpoint(
+                self.history, state.adapter.cpu(), state.exp_avg.cpu(), state.exp_avg_sq.cpu(), self.best
+            )
             checkpoint.reference = self.steps.moving.adapter if self.steps.moving else None
             self.outputs.save_checkpoint(checkpoint, with_report=not self.done)
             self._tell("save", {}, str(self.outputs.folder.path / f"checkpoint-{step}"))

@@ -18,7 +18,7 @@ from neuron_po.data.pack.packing import Round
 from neuron_po.data.schedule import Schedule
 from neuron_po.errors import RunFailed
 from neuron_po.files import FORMAT_VERSION, check_version, home, replacing
-from neuron_po.training.passes import SCORE, Passes
+from neuron_po.learner.passes import SCORE, Passes
 
 ROUNDS_A_FILE = 4
 

@@ -8,12 +8,12 @@ import torch
 from transformers import get_scheduler
 
 from neuron_po.data.schedule import Schedule, Step
+from neuron_po.engine.loss import LossContext, Outcome, OwnLoss, StepLoss
 from neuron_po.engine.optimizer import AdamStep
 from neuron_po.errors import RunFailed
 from neuron_po.job.train import Train
-from neuron_po.model.routing import balancing_loss
-from neuron_po.training.losses import Known, Outcome, OwnLoss, StepLoss
-from neuron_po.training.passes import Passes, Work
+from neuron_po.learner.passes import Passes, Work
+from neuron_po.model.network.routing import balancing_loss
 from neuron_po.training.reference import MovingReference, ReferenceScores
 
 ROWS_LISTED = 64
@@ -86,7 +86,7 @@ class Steps:
         if self.objective.couples_examples:
             # Such a loss depends on which examples meet, so it sees steps of the size that it trains on.
             for part in np.split(np.arange(len(numbers)), np.cumsum(sizes)[:-1]):
-                loss = StepLoss(self.objective, Known(*(field[part] for field in known)), self.own_loss)
+                loss = StepLoss(self.objective, LossContext(*(field[part] for field in known)), self.own_loss)
                 for name, value in loss.differentiate(scored.sums[part])[1].items():
                     values[name] = values.get(name, 0.0) + value * len(part) / len(numbers)
         router_loss = None if scored.router_load is None else balancing_loss(scored.router_load)[0]
@@ -95,11 +95,11 @@ class Steps:
     def _work(self, numbers: np.ndarray) -> Work:
         return self.passes.prepare([self.examples[number] for number in numbers])
 
-    def _known(self, numbers: np.ndarray, tokens: np.ndarray, baseline: np.ndarray) -> Known:
+    def _known(self, numbers: np.ndarray, tokens: np.ndarray, baseline: np.ndarray) -> LossContext:
         reference = self.reference.of(numbers) if self.reference else np.zeros_like(tokens)
         if self.moving and self.moving.has_moved:
             reference = self.moving.scores(self.examples, numbers)
-        return Known.of(self.examples, numbers, reference, tokens, baseline)
+        return LossContext.of(self.examples, numbers, reference, tokens, baseline)
 
     def _baseline(self, step: Step, number: int) -> np.ndarray:
         """For each example, the step's mean log-ratio of a prompt with another example's answer."""

@@ -12,13 +12,13 @@ from typer.testing import CliRunner
 
 import neuron_po
 from neuron_po import Refused, RunFailed
-from neuron_po.cache import remotes
 from neuron_po.cache.key import key_of
 from neuron_po.cache.manifest import Digest, Manifest
 from neuron_po.cache.registry import Registry, record_name
 from neuron_po.cli import app
-from neuron_po.commands.setup import prepare
 from neuron_po.files import files_under
+from neuron_po.planning.setup import prepare
+from neuron_po.storage import remotes
 
 COMPILER = "neuronxcc-2.23"
 

@@ -16,8 +16,8 @@ from neuron_po.backends import hardware
 from neuron_po.backends.opening import compiler_for
 from neuron_po.backends.selection import choose_backend
 from neuron_po.cache.registry import Registry
-from neuron_po.commands.compiling import Graphs
 from neuron_po.distributed.ranks import Ranks
+from neuron_po.learner.graphs import Graphs
 from tests.support import trn1
 from tests.support.processes import Running, call
 

@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 import neuron_po
 from neuron_po import Refused
 from neuron_po.cli import app
-from neuron_po.commands.estimate_work import Demand, count
-from neuron_po.commands.setup import prepare
 from neuron_po.data.schedule import Schedule
+from neuron_po.planning.setup import prepare
+from neuron_po.planning.work import Demand, count
 from neuron_po.reports.cost import cost_lines
-from neuron_po.reports.runs import RunView
+from neuron_po.runs.view import RunView
 from tests.support import tiny
 
 SIZES = {"examples": 640, "prompt_tokens": 200, "answer_tokens": 156}

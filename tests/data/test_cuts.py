@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from neuron_po import Refused
-from neuron_po.data.cutting import Room
+from neuron_po.data.cutting import LengthLimits
 from tests.support.data import assistant, system, user
 
 TURN = re.compile(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>\n", re.DOTALL)
@@ -64,7 +64,7 @@ def test_cut_end_keeps_the_prompt_whole(planned):
 @pytest.mark.parametrize("kind", ["trees", "sequences", "encoder"])
 def test_what_is_kept_fits_the_row_and_what_fits_is_kept(kind):
     draw = random.Random(0)
-    room = Room(64, 128 if kind == "encoder" else 64, 64, 64, kind=kind)
+    room = LengthLimits(64, 128 if kind == "encoder" else 64, 64, 64, kind=kind)
     for _ in range(300):
         prompt, answers = draw.randrange(90), [draw.randrange(1, 80) // draw.choice((1, 8)) for _ in range(4)]
         (kept,), (rests,) = room.fit(np.array([prompt]), np.array([answers]))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from neuron_po import Refused
-from neuron_po.data.cutting import Room
+from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import load_examples
 from neuron_po.data.prompts import prompt_ids, read_prompts
 from tests.support.data import assistant, user
@@ -181,11 +181,11 @@ def test_a_generated_row_trains_on_the_prompt_that_it_was_drawn_from(planned):
     rows = [asked | {"chosen": "A", "rejected": "B"}, {"question": "R", "chosen": "A", "rejected": "B"}]
     made = planned(rows)
     trained = [made.examples[number].prompt.tolist() for number in (0, 1)]
-    prompts = list(read_prompts(made.job, made.chat, rows))
+    prompts = list(read_prompts(made.job, made.renderer, rows))
     assert [prompt.ids for prompt in prompts] == trained and list(prompts[0].output) == ["prompt", "topic"]
     assert [prompt.hash for prompt in prompts] == made.examples.entries["prompt_hash"].tolist()
-    assert prompt_ids(made.job, made.chat, [user("R")]) == trained[1]
+    assert prompt_ids(made.job, made.renderer, [user("R")]) == trained[1]
     written = json.loads(json.dumps([prompt.output | {"responses": ["", "X", "X"]} for prompt in prompts]))
-    each = load_examples(made.job, made.chat, Room.of(made.job, 512), written, each_answer=True)
+    each = load_examples(made.job, made.renderer, LengthLimits.of(made.job, 512), written, each_answer=True)
     assert [each[number].prompt.tolist() for number in each.train] == [ids for ids in trained for _ in range(3)]
     assert each.places[:, 0].tolist() == [0, 1, 2] * 2

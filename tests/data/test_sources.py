@@ -14,9 +14,9 @@ from datasets import Dataset, DatasetDict
 
 import neuron_po
 from neuron_po import Refused
-from neuron_po.data.read.rows import MAX_ROW_CHARACTERS
-from neuron_po.data.read.snapshots import Snapshot, write_snapshot
-from neuron_po.data.read.sources import local_files
+from neuron_po.data.sources.rows import MAX_ROW_CHARACTERS
+from neuron_po.data.sources.snapshots import Snapshot, write_snapshot
+from neuron_po.data.sources.sources import local_files
 from neuron_po.data.tokenize import store
 from tests.support import tiny
 from tests.support.data import assistant, examples_of, ids_of, user
@@ -170,7 +170,7 @@ def test_the_command_line_refuses_with_status_2_and_no_traceback(job):
 
 
 def test_an_array_longer_than_the_window_is_read_whole(job, monkeypatch):
-    monkeypatch.setattr("neuron_po.data.read.text_files.MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr("neuron_po.data.sources.text_files.MAX_ROW_CHARACTERS", 200)
     assert ids_of(job(dataset__train=write("rows.json", json.dumps(tiny.rows(), indent=1)))) == ids_of(job())
 
 

@@ -12,7 +12,8 @@ import pytest
 
 import neuron_po
 from neuron_po.backends import selection
-from neuron_po.commands import launcher, self_test
+from neuron_po.diagnostics import self_test
+from neuron_po.learner import launch as launcher
 from tests.support.plain import Curve
 from tests.support.processes import ROOT, call, cli, job_file, start, torchrun, wait_until
 

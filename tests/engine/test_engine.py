@@ -9,7 +9,7 @@ from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.batches import build_chain
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.engine.optimizer import AdamStep, State, adamw
-from neuron_po.model.earlier_rows import AttentionSettings, attend_across_rows
+from neuron_po.model.network.earlier_rows import AttentionSettings, attend_across_rows
 from tests.support import trees
 from tests.support.processes import call
 

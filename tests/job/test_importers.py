@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from neuron_po import Refused, load_job
-from neuron_po.api.converting import convert
+from neuron_po.commands.convert import convert
 from neuron_po.job.documents import lookup
 from tests.support.processes import cli
 

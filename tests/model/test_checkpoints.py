@@ -13,11 +13,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from neuron_po.errors import Refused
-from neuron_po.model.adapter import unflatten
-from neuron_po.model.blueprint import REWARD_HEAD
-from neuron_po.model.export_files import require_exportable
-from neuron_po.model.merging import round_stochastically
-from neuron_po.model.weights import Weights
+from neuron_po.exporting.files import require_exportable
+from neuron_po.exporting.merging import round_stochastically
+from neuron_po.model.describe.model_spec import REWARD_HEAD
+from neuron_po.model.weights.adapter import unflatten
+from neuron_po.model.weights.weights import Weights
 from tests.support import any_model, parity, plain
 from tests.support.exports import Opened, assert_same_logits, change_json, change_tensors, copy_of
 
@@ -43,7 +43,7 @@ def test_a_wrapper_or_an_encoder_decoder_is_exported_as_its_base_was_saved(zoo, 
     assert_same_logits(parity.load_plain(opened.merge()), parity.load_plain(model, opened.adapter()))
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (model, "merged"))
     changed = [name for name in before if not torch.equal(before[name], after[name])]
-    assert after.keys() == before.keys() and len(changed) == len(opened.blueprint.targets)
+    assert after.keys() == before.keys() and len(changed) == len(opened.model_spec.targets)
     assert not any("vision" in name for name in changed)
     assert Path("merged/preprocessor_config.json").exists() == (family == "gemma3")
 
@@ -56,7 +56,7 @@ def test_a_wrapper_whose_config_is_silent_on_tying_uses_its_own_head(zoo):
         part.pop("tie_word_embeddings", None)
     (model / "config.json").write_text(json.dumps(settings))
     opened = Opened(model)
-    assert not opened.blueprint.tied
+    assert not opened.model_spec.tied
     assert_same_logits(parity.load_plain(opened.merge()), parity.load_plain(model))
 
 
@@ -142,7 +142,7 @@ def test_a_broken_file_is_named_before_training(zoo, name, text):
     (copy_of(zoo.model()) / name).write_text(text)
     with pytest.raises(Refused, match=name):
         opened = Opened("model")
-        require_exportable(opened.blueprint, opened.chat, opened.weights, merged=False)
+        require_exportable(opened.model_spec, opened.renderer, opened.weights, merged=False)
 
 
 def test_stochastic_rounding_keeps_the_mean_and_what_is_exact():
@@ -160,9 +160,9 @@ def test_a_bfloat16_merge_keeps_a_small_update_and_gives_the_same_bytes_twice(zo
     opened.trained(0.002)
     files = [Path(opened.merge(folder, "bfloat16"), "model.safetensors") for folder in ("first", "second")]
     assert files[0].read_bytes() == files[1].read_bytes()
-    merged, adapter = load_file(files[0]), unflatten(opened.blueprint.trainable(), opened.flat)
+    merged, adapter = load_file(files[0]), unflatten(opened.model_spec.trainable(), opened.flat)
     wanted, kept = [], []
-    for target in opened.blueprint.targets:
+    for target in opened.model_spec.targets:
         wanted.append((target.scaling * adapter[target.b] @ adapter[target.a]).flatten())
         kept.append((merged[f"{target.module}.weight"].float() - base[f"{target.module}.weight"].float()).flatten())
     wanted, kept = torch.cat(wanted), torch.cat(kept)
@@ -180,7 +180,7 @@ def test_a_classifiers_adapter_as_trl_saves_it_is_continued(zoo):
     adapted.save_pretrained("adapter")
     change_json(Path("adapter/adapter_config.json"), modules_to_save=["classifier", "score", "pre_classifier"])
     opened = Opened("model", "reward", adapter=str(Path("adapter").resolve()))
-    assert torch.equal(unflatten(opened.blueprint.trainable(), opened.flat)[REWARD_HEAD], adapted.score.weight)
+    assert torch.equal(unflatten(opened.model_spec.trainable(), opened.flat)[REWARD_HEAD], adapted.score.weight)
 
 
 def test_a_head_of_two_labels_is_named_as_unused(zoo, capsys):
@@ -218,7 +218,7 @@ def test_every_exported_id_has_a_row(zoo, type):
     change_json(model / "config.json", bos_token_id=9999)
     change_json(model / "generation_config.json", bos_token_id=9999, eos_token_id=[1, 9999])
     opened = Opened(model, type)
-    loaded = opened.blueprint.auto_class.from_pretrained(opened.merge())
+    loaded = opened.model_spec.auto_class.from_pretrained(opened.merge())
     rows = loaded.get_input_embeddings().num_embeddings
     assert loaded.config.pad_token_id == AutoTokenizer.from_pretrained("merged").pad_token_id < rows
     assert not any(

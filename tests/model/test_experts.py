@@ -6,9 +6,9 @@ import torch
 import neuron_po
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
-from neuron_po.model.dispatch import buffer_shape, top_k
-from neuron_po.model.experts import Experts, StackedWeight
-from neuron_po.model.operators import lacking_on_neuron
+from neuron_po.model.network.dispatch import buffer_shape, top_k
+from neuron_po.model.network.experts import Experts, StackedWeight
+from neuron_po.model.probe.operators import lacking_on_neuron
 from tests.support import any_model, named_families, parity
 
 TOKENS, EXPERTS, K = 37, 6, 2

@@ -126,7 +126,7 @@ def test_untrained_rows_in_use_are_warned_of_with_the_line_that_trains_them(job,
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
 def test_a_merge_in_many_files_gives_the_adapters_logits(job, zoo, monkeypatch, family):
-    monkeypatch.setattr("neuron_po.model.merging.FILE_BYTES", 30_000)
+    monkeypatch.setattr("neuron_po.exporting.merging.FILE_BYTES", 30_000)
     neuron_po.train(job(model=zoo.model(family), packaging="merged_model", train__max_steps=2))
     assert not Path("run/adapter").exists() and len(list(Path("run/merged").glob("*.safetensors"))) > 2
     neuron_po.export("run", overrides=["packaging=adapter"])

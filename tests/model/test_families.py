@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 import neuron_po
-from neuron_po.model.blueprint import Blueprint
+from neuron_po.model.describe.model_spec import ModelSpec
 from tests.support import any_model, named_families, parity, plain, tiny
 from tests.support.named_families import NAMED
 from tests.support.runs import run
@@ -48,7 +48,7 @@ def test_a_run_with_one_sequence_a_row_matches(job, zoo):
 
 
 def test_a_head_in_many_blocks_matches(zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr("neuron_po.model.network.head_block", lambda choice: 1)
+    monkeypatch.setattr("neuron_po.model.network.network.head_block", lambda choice: 1)
     expected = parity.plain(zoo.model("gemma2"), tmp_path)
     parity.ours(parity.blueprint_of(zoo.model("gemma2"), tmp_path)).assert_close(expected)
 
@@ -71,9 +71,9 @@ def test_plan_gives_the_treatment_and_its_reason_without_weights(job, zoo, tmp_p
     model = any_model.save("lfm2", tmp_path / "model", zoo.tokenizer("bpe"))
     (tmp_path / "model" / "model.safetensors").unlink()
     state = torch.get_rng_state()
-    treatment = neuron_po.plan(job(model=model))["treatment"]
-    assert treatment["name"] == "one sequence a row"
-    assert "conv layers" in treatment["reason"] and "padded" in treatment["cost"]
+    packing_mode = neuron_po.plan(job(model=model))["treatment"]
+    assert packing_mode["name"] == "one sequence a row"
+    assert "conv layers" in packing_mode["reason"] and "padded" in packing_mode["cost"]
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(neuron_po.Refused, match="lfm2 models run unsharded only"):
         neuron_po.plan(job(model=model, tensor_parallel_size=2))
@@ -81,14 +81,14 @@ def test_plan_gives_the_treatment_and_its_reason_without_weights(job, zoo, tmp_p
 
 def test_the_probe_takes_no_deep_models_rounding_for_a_fault():
     config = AutoConfig.for_model("qwen3_next", num_hidden_layers=48)
-    assert Blueprint("/model", config, None, None, None, reward=False).treatment.rows == "sequences"
+    assert ModelSpec("/model", config, None, None, None, reward=False).packing_mode.rows == "sequences"
 
 
 def test_experts_that_no_machine_could_hold_are_described_without_memory():
     config = AutoConfig.for_model(
         "gpt_oss", num_hidden_layers=1, layer_types=["full_attention"], num_local_experts=2**16
     )
-    shapes = Blueprint("/model", config, None, None, None, reward=False).parameters
+    shapes = ModelSpec("/model", config, None, None, None, reward=False).parameters
     assert shapes["model.layers.0.mlp.experts.down_proj"] == (2**16, 2880, 2880)
 
 
@@ -105,7 +105,7 @@ def test_what_is_no_causal_model_is_refused_by_name(zoo, tmp_path, model_type, c
     else:
         (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
     with pytest.raises(neuron_po.Refused, match=rf"\({model_type}\) is not supported: .*{reason}"):
-        _ = parity.blueprint_of(str(tmp_path)).treatment
+        _ = parity.blueprint_of(str(tmp_path)).packing_mode
 
 
 @pytest.mark.parametrize(

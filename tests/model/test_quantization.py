@@ -15,13 +15,13 @@ import neuron_po
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
 from neuron_po.errors import Refused
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.codes import to_int8, to_nf4
-from neuron_po.model.config import load_config
-from neuron_po.model.network import Network
-from neuron_po.model.quantized_layers import QuantizedLinear, QuantizedWeight
-from neuron_po.model.sharding import Shard
-from neuron_po.model.weights import Weights
+from neuron_po.model.describe.config import load_config
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.network.network import Network
+from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight
+from neuron_po.model.network.sharding import Shard
+from neuron_po.model.weights.codes import to_int8, to_nf4
+from neuron_po.model.weights.weights import Weights
 from tests.support import parity, plain, tiny
 from tests.support.exports import Opened, assert_same_logits
 from tests.support.plain import Curve
@@ -48,7 +48,7 @@ def rounded_copy(model, kind):
 
 
 def blueprint_of(model, kind, adapter=None):
-    return Blueprint(model, load_config(model), adapter and Path(adapter), None, None, False, quantization=kind)
+    return ModelSpec(model, load_config(model), adapter and Path(adapter), None, None, False, quantization=kind)
 
 
 def on_cpu(precision="float32"):
@@ -60,8 +60,8 @@ def on_cpu(precision="float32"):
 def test_weights_are_rounded_as_bitsandbytes_rounds_them(shape, dtype):
     weight = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
     weight[2:5] = 0
-    assert torch.equal(to_nf4(weight).widened(), by_bitsandbytes(weight, "nf4"))
-    torch.testing.assert_close(to_int8(weight).widened(), by_bitsandbytes(weight, "int8"), atol=0, rtol=1e-6)
+    assert torch.equal(to_nf4(weight).dequantized(), by_bitsandbytes(weight, "nf4"))
+    torch.testing.assert_close(to_int8(weight).dequantized(), by_bitsandbytes(weight, "int8"), atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize("gathers", [True, False])
@@ -70,11 +70,11 @@ def test_a_layer_multiplies_by_the_widened_weight_and_keeps_no_wide_copy(gathers
     coded, backend, kept = to_nf4(torch.randn(6, 33)), on_cpu(), []
     backend.gathers_cheaply = gathers
     layer, hidden = QuantizedLinear(QuantizedWeight(coded, backend)), torch.randn(5, 33, requires_grad=True)
-    assert torch.equal(layer.weight, coded.widened())
+    assert torch.equal(layer.weight, coded.dequantized())
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         output = layer(hidden)
     output.sum().backward()
-    torch.testing.assert_close(hidden.grad, coded.widened().sum(0).expand(5, -1))
+    torch.testing.assert_close(hidden.grad, coded.dequantized().sum(0).expand(5, -1))
     assert not kept
 
 
@@ -105,13 +105,13 @@ def saved_by_bitsandbytes(model, **settings):
     loaded = AutoModelForCausalLM.from_pretrained(model, quantization_config=config, device_map="cpu")
     folder = Path(shutil.copytree(model, "saved")).resolve()
     loaded.save_pretrained(folder)
-    widened = {}
+    dequantized = {}
     for name, weight in loaded.named_parameters():
         if getattr(weight, "quant_state", None) is not None:
-            widened[name] = bnb.dequantize_4bit(weight.data, weight.quant_state)
+            dequantized[name] = bnb.dequantize_4bit(weight.data, weight.quant_state)
         elif weight.dtype == torch.int8:
-            widened[name] = bnb.int8_vectorwise_dequant(weight.data, weight.SCB)
-    return str(folder), widened
+            dequantized[name] = bnb.int8_vectorwise_dequant(weight.data, weight.SCB)
+    return str(folder), dequantized
 
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -129,15 +129,15 @@ NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     ids=["double", "fp4 with skipped layers", "int8", "mixture"],
 )
 def test_a_checkpoint_that_bitsandbytes_saved_trains_sharded_on_its_own_codes(zoo, family, settings):
-    saved, widened = saved_by_bitsandbytes(zoo.model(family), **settings)
+    saved, dequantized = saved_by_bitsandbytes(zoo.model(family), **settings)
     merged = Opened(saved).merge()
     assert "quantization_config" not in json.loads(Path(merged, "config.json").read_text())
     exported = plain.load(merged).state_dict()
-    assert len(widened) >= 8
-    torch.testing.assert_close({name: exported[name].to(widened[name].dtype) for name in widened}, widened)
-    expected, blueprint = parity.plain(merged, "adapter"), blueprint_of(saved, None, "adapter")
-    assert blueprint.quantization.names >= {name for name in widened if LAYER.fullmatch(name)}
-    parity.ours(blueprint, ranks=2).assert_close(expected)
+    assert len(dequantized) >= 8
+    torch.testing.assert_close({name: exported[name].to(dequantized[name].dtype) for name in dequantized}, dequantized)
+    expected, model_spec = parity.plain(merged, "adapter"), blueprint_of(saved, None, "adapter")
+    assert model_spec.quantization.names >= {name for name in dequantized if LAYER.fullmatch(name)}
+    parity.ours(model_spec, ranks=2).assert_close(expected)
 
 
 def test_a_second_rounding_and_other_methods_are_refused_by_name(zoo):
@@ -152,13 +152,13 @@ def test_a_second_rounding_and_other_methods_are_refused_by_name(zoo):
 
 def test_nf4_layers_take_under_a_third_of_bfloat16_and_what_the_estimate_says(zoo):
     model = zoo.model(hidden_size=128, intermediate_size=256)
-    blueprint = blueprint_of(model, "nf4")
-    network, small = Network(blueprint, on_cpu("bfloat16"), Weights(model)), blueprint.quantization
+    model_spec = blueprint_of(model, "nf4")
+    network, small = Network(model_spec, on_cpu("bfloat16"), Weights(model)), model_spec.quantization
     layers = [layer for layer in network.model.modules() if isinstance(layer, QuantizedLinear)]
     tensors = [value for layer in layers for value in vars(layer.quantized).values() if torch.is_tensor(value)]
     held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     assert len(layers) == 14 and held < sum(2 * layer.weight.numel() for layer in layers) / 3
-    estimated = sum(small.held_bytes(Shard(blueprint, 1, 0), name) for name in small.names)
+    estimated = sum(small.held_bytes(Shard(model_spec, 1, 0), name) for name in small.names)
     assert held == pytest.approx(estimated, rel=0.01)
 
 

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import neuron_po
-from neuron_po.commands.setup import describe_model
-from neuron_po.model.adapter import start_values
-from neuron_po.model.sampling import Request, Sampler, Sampling
-from neuron_po.model.weights import Weights
+from neuron_po.generation.sampling import Request, Sampler, Sampling
+from neuron_po.model.weights.adapter import start_values
+from neuron_po.model.weights.weights import Weights
+from neuron_po.planning.setup import describe_model
 from tests.support import named_families, plain
 
 pytestmark = pytest.mark.both_stacks
@@ -19,9 +19,9 @@ PROMPTS = [[5, 9, 40, 41, 77, 12], [30, 31], [8, 100, 7, 7], [60, 61]]
 
 def sampler_of(model):
     job = neuron_po.load_job({"type": "sft", "model": str(model)})
-    chat, blueprint = describe_model(job, "2025-01-01")
+    chat, model_spec = describe_model(job, "2025-01-01")
     weights = Weights(job.model)
-    return Sampler(blueprint, chat, weights, start_values(blueprint, weights, 0), "float32")
+    return Sampler(model_spec, chat, weights, start_values(model_spec, weights, 0), "float32")
 
 
 @pytest.mark.parametrize("family", ["llama", "flan_t5", "lfm2"])
@@ -34,7 +34,7 @@ def test_a_batch_gives_each_prompt_the_answer_that_it_gets_alone(zoo, family):
         ids = torch.tensor([prompt])
         output = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, decoder_start_token_id=0)
         expected = output[0, 1 if has_encoder else len(prompt) :]
-        assert found.text == sampler.chat.tokenizer.decode(expected, skip_special_tokens=True)
+        assert found.text == sampler.renderer.tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_draws_follow_the_models_probabilities_at_the_temperature(zoo):
@@ -42,7 +42,7 @@ def test_draws_follow_the_models_probabilities_at_the_temperature(zoo):
     written = sampler.write([Request(PROMPTS[1], seed) for seed in range(count)], Sampling(1, temperature=0.2))
     with torch.no_grad():
         chances = (plain.load(zoo.model())(torch.tensor([PROMPTS[1]])).logits[0, -1] / 0.2).softmax(0)
-    texts = [sampler.chat.tokenizer.decode([token], skip_special_tokens=True) for token in range(len(chances))]
+    texts = [sampler.renderer.tokenizer.decode([token], skip_special_tokens=True) for token in range(len(chances))]
     for token in chances.topk(3).indices:
         expected = sum(chance for chance, text in zip(chances.tolist(), texts, strict=True) if text == texts[token])
         drawn = sum(one.text == texts[token] for one in written) / count
@@ -61,11 +61,11 @@ def test_an_answer_ends_at_a_stop_token_or_is_marked(zoo):
         ("length", 0),
     ]
     with torch.no_grad():
-        sampler.chat.stop_ids.append(int(sampler.model(torch.tensor([PROMPTS[0]])).logits[0, -1].argmax()))
+        sampler.renderer.stop_ids.append(int(sampler.model(torch.tensor([PROMPTS[0]])).logits[0, -1].argmax()))
     assert sampler.write([Request(PROMPTS[0])], Sampling(5)) == [("", "stop", 0)]
 
 
 def test_a_continued_text_keeps_the_space_that_opens_its_answer(zoo):
     sampler = sampler_of(zoo.model(tokenizer="pieces"))
-    prompt, whole = (sampler.chat.tokenizer(text).input_ids for text in ("the cat", "the cat sat"))
+    prompt, whole = (sampler.renderer.tokenizer(text).input_ids for text in ("the cat", "the cat sat"))
     assert sampler._decode(Request(prompt, continues_text=True), whole[len(prompt) :]).text == " sat"

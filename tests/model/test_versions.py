@@ -8,11 +8,11 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 import neuron_po
-from neuron_po.data.tokenizer_files import load_tokenizer, write_tokenizer
+from neuron_po.data.tokenize.tokenizer_files import load_tokenizer, write_tokenizer
 from neuron_po.errors import Refused
-from neuron_po.model.config import BEFORE_5, load_config
-from neuron_po.model.spellings import for_both_versions
-from neuron_po.model.stock import skeleton
+from neuron_po.model.describe.config import BEFORE_5, load_config
+from neuron_po.model.describe.config_compat import for_both_versions
+from neuron_po.model.describe.hf_model import skeleton
 from tests.support import plain, tiny
 
 pytestmark = pytest.mark.both_stacks
@@ -119,7 +119,7 @@ def test_a_wrappers_head_is_tied_as_the_version_that_saved_it_meant(version, tie
     ],
 )
 def test_what_4_cannot_honour_is_refused_by_name(monkeypatch, settings, named):
-    monkeypatch.setattr("neuron_po.model.config.BEFORE_5", True)
+    monkeypatch.setattr("neuron_po.model.describe.config.BEFORE_5", True)
     with pytest.raises(Refused, match=f"{named}.*needs transformers 5"):
         load_config(write_config("model", settings))
 

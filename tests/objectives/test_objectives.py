@@ -11,10 +11,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, TrainerState, get_cosine_schedule_with_warmup
 
 import neuron_po
+from neuron_po.engine.loss import LossContext, StepLoss
 from neuron_po.objectives import OBJECTIVES
 from neuron_po.objectives.answers import Answers, Pairs, gap
 from neuron_po.objectives.base import Objective, Takes
-from neuron_po.training.losses import Known, StepLoss
 from tests.support import plain, tiny
 from tests.support.plain import Curve
 
@@ -89,7 +89,7 @@ def test_each_pair_loss_and_its_gradient_match_its_formula(name):
     objective = OBJECTIVES["dpo"]({"type": [name], "beta": BETA, "label_smoothing": SMOOTHING})
     sums, before = (np.array([[side.sum().item() for side in pair] for pair in one]) for one in (policy, reference))
     ones = np.ones((3, 1))
-    loss = StepLoss(objective, Known(before, np.array(lengths), np.array([[0, 1]]), ones, ones, ones))
+    loss = StepLoss(objective, LossContext(before, np.array(lengths), np.array([[0, 1]]), ones, ones, ones))
     gradient, values = loss.differentiate(np.stack([sums] * 6, axis=-1))
     assert values["loss"] == pytest.approx(expected.item())
     of_tokens = torch.autograd.grad(expected, leaves, materialize_grads=True)

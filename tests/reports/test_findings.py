@@ -8,7 +8,7 @@ from neuron_po import load_job
 from neuron_po.reports import page
 from neuron_po.reports.differences import cautions, differing_settings, distinct_names
 from neuron_po.reports.findings import findings
-from neuron_po.reports.runs import RunView
+from neuron_po.runs.view import RunView
 
 TIED = {"eval_loss": 0.6931, "eval_rewards/accuracies": 0.3125, "eval_rewards/margins": -1.2e-8}
 NOISE = [2.9, 2.4, 2.7, 2.2, 2.8, 2.5, 2.3, 2.6, 2.4, 2.2, 2.3, 2.1]

@@ -11,9 +11,10 @@ import pytest
 
 import neuron_po
 from neuron_po import Refused, RunFailed
-from neuron_po.runs.s3 import lease, mirror
+from neuron_po.runs.s3 import mirror
 from neuron_po.runs.s3.fetching import local_data
 from neuron_po.runs.s3.mirror import writable
+from neuron_po.storage import lease
 from tests.runs.helpers import contents, logps
 from tests.runs.s3_server import refusal
 from tests.support import tiny

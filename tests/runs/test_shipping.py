@@ -9,7 +9,7 @@ import pytest
 
 import neuron_po
 from neuron_po import Refused, RunFailed
-from neuron_po.model.weights import Weights
+from neuron_po.model.weights.weights import Weights
 from tests.runs.helpers import contents, edit_json
 from tests.support import hub
 

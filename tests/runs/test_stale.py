@@ -119,7 +119,7 @@ def test_an_export_holds_the_step_that_the_run_had_when_its_lock_was_free(stoppe
         neuron_po.train(stopped)
         return writable(location, key)
 
-    monkeypatch.setattr("neuron_po.commands.export.writable", after_training)
+    monkeypatch.setattr("neuron_po.exporting.shipping.writable", after_training)
     neuron_po.export("stopped")
     marker = json.loads(Path("stopped/adapter/export.json").read_text())
     assert (marker["step"], marker["finished"]) == (4, True)

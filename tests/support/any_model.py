@@ -6,8 +6,8 @@ import re
 import torch
 from transformers import AutoConfig
 
-from neuron_po.model.miniature import VOCABULARY, smaller_configs
-from neuron_po.model.stock import auto_class
+from neuron_po.model.describe.hf_model import auto_class
+from neuron_po.model.probe.miniature import VOCABULARY, smaller_configs
 
 _HEADS = {"head_dim": 16}
 _DECODER = {"is_decoder": True}

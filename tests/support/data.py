@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import neuron_po
-from neuron_po.commands.setup import prepare
 from neuron_po.data import inspection, mistakes
-from neuron_po.data.cutting import Room
+from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import load_examples
-from neuron_po.data.tokenize.chat import load_chat
+from neuron_po.data.tokenize.renderer import load_renderer
 from neuron_po.job import Job
+from neuron_po.planning.setup import prepare
 from tests.support import tiny
 
 
@@ -36,7 +36,7 @@ def assistant(text):
 def byte_level_chat(folder):
     """A tokenizer of its own, since `Planned` swaps the template."""
     tiny.make_tokenizer("bpe").save_pretrained(folder)
-    return load_chat(Job(type="sft", model="unused"), str(folder), "2025-01-01")
+    return load_renderer(Job(type="sft", model="unused"), str(folder), "2025-01-01")
 
 
 class Planned:
@@ -47,8 +47,8 @@ class Planned:
         chat.tokenizer.chat_template = template or tiny.CHATML
         variables = self.job.dataset.chat_template_kwargs
         wraps = dataset.get("chat_template") == "model"
-        self.chat = replace(chat, wraps_text=wraps, variables=variables, for_encoder=kind == "encoder")
-        self.examples = load_examples(self.job, self.chat, Room.of(self.job, row, kind=kind), rows)
+        self.renderer = replace(chat, wraps_text=wraps, variables=variables, for_encoder=kind == "encoder")
+        self.examples = load_examples(self.job, self.renderer, LengthLimits.of(self.job, row, kind=kind), rows)
         self.examples.require_some()
         self.summary = inspection.summary(self.examples)
         self.unused = self.summary["unused"]
@@ -57,7 +57,7 @@ class Planned:
     @property
     def texts(self):
         """For each example, its prompt and each answer, with scored text between « and »."""
-        shown = (inspection.show(self.examples, number, self.chat.tokenizer) for number in self.examples.train)
+        shown = (inspection.show(self.examples, number, self.renderer.tokenizer) for number in self.examples.train)
         return [(one["prompt"]["text"], *map(marked, one["answers"])) for one in shown]
 
 

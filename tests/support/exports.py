@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from neuron_po.commands.setup import describe_model
+from neuron_po.exporting.merging import save_merged
 from neuron_po.job import Job
-from neuron_po.model.adapter import save_adapter, start_values
-from neuron_po.model.merging import save_merged
-from neuron_po.model.weights import Weights
+from neuron_po.model.weights.adapter import save_adapter, start_values
+from neuron_po.model.weights.weights import Weights
+from neuron_po.planning.setup import describe_model
 
 IDS = torch.arange(70, 90)[None]
 
@@ -21,10 +21,10 @@ class Opened:
 
     def __init__(self, model, type="dpo", **keys):
         job = Job(type=type, model=str(Path(model).resolve()), **keys)
-        self.chat, self.blueprint = describe_model(job, "2026-01-01")
+        self.renderer, self.model_spec = describe_model(job, "2026-01-01")
         self.weights = Weights(job.model)
-        self.weights.require(self.blueprint.stored_shapes())
-        self.flat = start_values(self.blueprint, self.weights, seed=0)
+        self.weights.require(self.model_spec.stored_shapes())
+        self.flat = start_values(self.model_spec, self.weights, seed=0)
 
     def trained(self, spread):
         """With random values in place of what training would give."""
@@ -32,12 +32,12 @@ class Opened:
         return self
 
     def adapter(self, folder="adapter"):
-        save_adapter(self.blueprint, self.flat, Path(folder))
+        save_adapter(self.model_spec, self.flat, Path(folder))
         return str(folder)
 
     def merge(self, folder="merged", precision="float32"):
         Path(folder).mkdir(parents=True)
-        save_merged(self.blueprint, self.chat, self.weights, self.flat, precision, Path(folder))
+        save_merged(self.model_spec, self.renderer, self.weights, self.flat, precision, Path(folder))
         return str(folder)
 
 

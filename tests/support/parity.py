@@ -16,21 +16,21 @@ from transformers.pytorch_utils import Conv1D
 import neuron_po
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
-from neuron_po.commands.setup import prepare
 from neuron_po.data.examples import Example
 from neuron_po.data.pack.batches import Tokens, build_chain
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.distributed.mesh import Layout, Mesh
 from neuron_po.job import load_job
-from neuron_po.model.adapter import unflatten
-from neuron_po.model.adapter_shard import AdapterShard
-from neuron_po.model.blueprint import Blueprint
-from neuron_po.model.config import load_config
-from neuron_po.model.forward import DeviceBatch, token_values
-from neuron_po.model.network import Network
-from neuron_po.model.routing import Routing, balancing_loss
-from neuron_po.model.stock import auto_class
-from neuron_po.model.weights import Weights
+from neuron_po.model.describe.config import load_config
+from neuron_po.model.describe.hf_model import auto_class
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.network.adapter_shard import AdapterShard
+from neuron_po.model.network.forward import DeviceBatch, token_values
+from neuron_po.model.network.network import Network
+from neuron_po.model.network.routing import Routing, balancing_loss
+from neuron_po.model.weights.adapter import unflatten
+from neuron_po.model.weights.weights import Weights
+from neuron_po.planning.setup import prepare
 
 _draw = np.random.RandomState(1).randint
 _OPENING = _draw(70, 300, 3)
@@ -137,20 +137,20 @@ def on_ranks(ranks, work):
 
 
 def blueprint_of(folder, adapter=None):
-    return Blueprint(folder, load_config(folder), adapter and Path(adapter), None, None, reward=False)
+    return ModelSpec(folder, load_config(folder), adapter and Path(adapter), None, None, reward=False)
 
 
-def ours(blueprint, ranks=1, checkpointing=False, aux=False):
-    kind, weights = blueprint.treatment.rows, Weights(blueprint.source)
-    weights.require(blueprint.stored_shapes())
+def ours(model_spec, ranks=1, checkpointing=False, aux=False):
+    kind, weights = model_spec.packing_mode.rows, Weights(model_spec.source)
+    weights.require(model_spec.stored_shapes())
     rows, width = ([[0, 1]], 40) if kind == "trees" else ([[0], [1]], 16)
     (batch,) = build_chain(BatchFormat(len(rows), width, kind=kind, keeps_last_token=aux), PAIRS, rows).batches
     moved = DeviceBatch(torch.from_numpy(batch.tokens), None if kind != "encoder" else torch.from_numpy(batch.prompts))
     copies = Tokens(*moved.tokens).copies.flatten()
 
     def work(backend):
-        network = Network(blueprint, backend, weights, checkpointing)
-        stored = load_file(blueprint.adapter / "adapter_model.safetensors")
+        network = Network(model_spec, backend, weights, checkpointing)
+        stored = load_file(model_spec.adapter / "adapter_model.safetensors")
         shard = AdapterShard(network.shard, backend.put)
         whole = torch.cat([stored[name].flatten() for name in shard.whole_shapes])
         part = shard.part_of(whole).requires_grad_()

@@ -10,13 +10,13 @@ from torch.nn.functional import logsigmoid
 
 import neuron_po
 from neuron_po.backends.opening import open_backend
-from neuron_po.commands.loading import Model
-from neuron_po.commands.setup import prepare
 from neuron_po.data.examples import Example, unmarked
 from neuron_po.distributed.ranks import Ranks
-from neuron_po.model.adapter import unflatten
-from neuron_po.training.losses import Known, StepLoss
-from neuron_po.training.own_loss import on_first_rank, plain_loss
+from neuron_po.engine.loss import LossContext, StepLoss
+from neuron_po.learner.loading import Model
+from neuron_po.learner.own_loss import on_first_rank, plain_loss
+from neuron_po.model.weights.adapter import unflatten
+from neuron_po.planning.setup import prepare
 from tests.support import plain
 
 BETA, BASELINE = 0.1, 0.3
@@ -71,7 +71,7 @@ def open_passes(job, backend=None, ranks=None):
     if backend is None:
         backend = open_backend(setup.job, setup.choice)
         backend.start(ranks, setup.layout)
-    return Model.open(setup, setup.blueprint, ranks).load(setup, backend, ranks, trains=True)
+    return Model.open(setup, setup.model_spec, ranks).load(setup, backend, ranks, trains=True)
 
 
 def take_step(passes, step, reference, function=None, seed=None):
@@ -79,7 +79,7 @@ def take_step(passes, step, reference, function=None, seed=None):
     engine, work = passes.engine, passes.prepare(step.examples)
     engine.load(engine.state.adapter.cpu())
     tokens, each = np.maximum(passes.scored_tokens(step.examples), 1), np.ones((len(step.examples), 1))
-    known = Known(reference, tokens, step.ranks, step.labels[:, None], step.weights[:, None], BASELINE * each)
+    known = LossContext(reference, tokens, step.ranks, step.labels[:, None], step.weights[:, None], BASELINE * each)
     loss = StepLoss(passes.objective, known, function and on_first_rank(plain_loss(function), passes.ranks))
     weights = loss.differentiate(passes.score(work, seed).sums)[0] if function else None
     sums = passes.gather(work, passes.accumulate(work, loss, weights, seed, None)).sums
@@ -106,7 +106,7 @@ def _plain_example(name, scores, ranks, label):
 
 def plain_step(job, passes, step):
     """A reference near the policy's scores, and the loss and gradient against it."""
-    name, shapes = passes.objective.losses[0], passes.engine.spec.blueprint.trainable()
+    name, shapes = passes.objective.losses[0], passes.engine.spec.model_spec.trainable()
     model, head_name = plain.load(job["model"], job["adapter"], trainable=True), "base_model.model.score.weight"
     head = unflatten(shapes, passes.engine.state.adapter.cpu()).get(head_name)
     head = None if head is None else head.clone().requires_grad_()

@@ -21,7 +21,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from neuron_po.errors import Refused
-from neuron_po.model.operators import lacking_on_neuron
+from neuron_po.model.probe.operators import lacking_on_neuron
 from tests.support import any_model, parity, tiny
 
 CPU_SECONDS_EACH = 90
@@ -40,9 +40,9 @@ def outcome(model_type, folder, zoo, exports):
     except (Exception, OutOfTime) as error:
         return NO_PLAIN, repr(error)
     try:
-        blueprint = parity.blueprint_of(model, folder / "adapter")
-        parity.ours(blueprint, checkpointing=True).assert_close(expected)
-        lacking = lacking_on_neuron(blueprint)
+        model_spec = parity.blueprint_of(model, folder / "adapter")
+        parity.ours(model_spec, checkpointing=True).assert_close(expected)
+        lacking = lacking_on_neuron(model_spec)
         if exports:
             rows = tiny.rows(count=3)
             parity.check_exports(tiny.job(zoo, folder, "dpo", model=model, dataset__train=rows, shape=[1, 40]))
@@ -51,7 +51,7 @@ def outcome(model_type, folder, zoo, exports):
     except (Exception, OutOfTime) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return FAILED, f"{Path(place.filename).name}:{place.lineno} {error!r}"
-    return MATCH, blueprint.treatment.name + (f"; Neuron lacks {', '.join(lacking)}" if lacking else "")
+    return MATCH, model_spec.packing_mode.name + (f"; Neuron lacks {', '.join(lacking)}" if lacking else "")
 
 
 def out_of_time(*_):

@@ -13,7 +13,7 @@ import shlex
 from pathlib import Path
 
 from neuron_po.cli import app
-from neuron_po.commands.launcher import claim_process
+from neuron_po.learner.launch import claim_process
 
 
 def run(command):

@@ -18,7 +18,7 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from neuron_po.errors import Refused, first_line
-from neuron_po.model.families import FAMILIES
+from neuron_po.model.describe.families import FAMILIES
 from tests.support import any_model, exports, parity, tiny
 
 TYPES = [*FAMILIES, "gemma3", "mistral3", "qwen3_5", "gemma4_text", "lfm2", "t5", "gpt_neox", "gpt2", "phi", "olmoe"]

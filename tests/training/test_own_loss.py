@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import neuron_po
-from neuron_po.training.own_loss import import_loss, plain_loss
+from neuron_po.learner.own_loss import import_loss, plain_loss
 from tests.support import plain, tiny
 from tests.support.plain import Curve
 from tests.support.processes import call

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import neuron_po
-from neuron_po.commands import compiling, launcher
-from neuron_po.commands.setup import prepare
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.engine.engine import Engine
-from neuron_po.model.flops import FlopCounter
+from neuron_po.learner import graphs as compiling
+from neuron_po.learner.launch import claim_process
+from neuron_po.planning.flops import FlopCounter
+from neuron_po.planning.setup import prepare
 from tests.support import tiny
 from tests.support.processes import call
 
@@ -55,7 +56,7 @@ def counting(backend, calls):
 
 
 def compare_with_runs(jobs):
-    launcher.claim_process()
+    claim_process()
     calls, open_backend = [], compiling.open_backend
     compiling.open_backend = lambda *arguments: counting(open_backend(*arguments), calls)
     compiling.Graphs.settle = Engine.warm_up = lambda _: None
@@ -89,8 +90,8 @@ def compare_with_a_shard(job):
     torch_xla.device()
     setup, calls = prepare(neuron_po.load_job(job), planning=True), []
     backend = counting(XlaBackend(setup.choice, False, Mesh.consecutive(0, setup.layout)), calls)
-    Engine(setup.spec(setup.blueprint, trains=True), backend, None, None).warm_up()
-    counter = FlopCounter(setup.blueprint, 8, False, 2)
+    Engine(setup.spec(setup.model_spec, trains=True), backend, None, None).warm_up()
+    counter = FlopCounter(setup.model_spec, 8, False, 2)
     size = counter.fixed_size(setup.format)
     assert list(filter(None, calls)) == pytest.approx([counter.forward(size), counter.with_gradient(size)], rel=0.03)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import neuron_po
-from tests.judging.support import read_rows
+from tests.evaluation.support import read_rows
 from tests.support import tiny
 from tests.support.processes import cli
 from tests.xla.tracing import logged_graphs

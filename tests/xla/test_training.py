@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset
 
 import neuron_po
-from neuron_po.model import forest
+from neuron_po.model.network import attention as forest
 from tests.support import plain, tiny, trees
 from tests.support.plain import Curve
 from tests.support.processes import call, cli

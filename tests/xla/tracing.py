@@ -7,10 +7,10 @@ from unittest import mock
 
 import torch
 
-from neuron_po.commands.setup import prepare
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.engine.engine import Engine
 from neuron_po.job import load_job
+from neuron_po.planning.setup import prepare
 
 
 @contextmanager
@@ -50,11 +50,11 @@ def each_graph(job, look, rank=0):
 
     with world_of(setup.layout.world):
         backend, names = backend_that(trace, setup.choice, Mesh.consecutive(rank, setup.layout)), []
-        for blueprint in filter(None, (setup.reference, setup.blueprint)):
-            engine = Engine(setup.spec(blueprint, trains=blueprint is setup.blueprint), backend, None, None)
+        for model_spec in filter(None, (setup.reference, setup.model_spec)):
+            engine = Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None, None)
             engine.warm_up()
             programs = {"score": engine._score, "accumulate": engine._accumulate, "update": engine._update}
-            programs = programs if blueprint is setup.blueprint else {"reference": engine._score}
+            programs = programs if model_spec is setup.model_spec else {"reference": engine._score}
             names += [f"{name} {n}" if n else name for name, one in programs.items() for n in range(len(one.graphs))]
     return setup, dict(zip(names, seen, strict=True))
 

@@ -17,9 +17,9 @@ class Tokens(NamedTuple):
     ids: Any
     position: Any
     """Its depth in the trie, which is its position in each sequence that it belongs to."""
-    place: Any
+    dfs_index: Any
     """Its number in depth-first order, counted on from the rows before."""
-    reach: Any
+    subtree_end: Any
     """The place of its last descendant. It is seen by the tokens from its own place up to there."""
     target: Any
     copies: Any
@@ -73,7 +73,7 @@ def build_chain(
     stacked = np.zeros((len(Tokens._fields), height, length * width), np.int64)
     tokens = Tokens(*stacked)
     # Until a path is laid on it, a token is padding, which only itself sees.
-    tokens.place[:] = tokens.reach[:] = np.arange(length * width)
+    tokens.dfs_index[:] = tokens.subtree_end[:] = np.arange(length * width)
     members = [member for row in rows for member in row]
     paths = [paths_of(examples[member], format) for member in members]
     shortest = [min(len(path.scored) for path in own) for own in paths]
@@ -111,7 +111,7 @@ def _lay(row: Tokens, path: Path, places: np.ndarray) -> None:
     row.ids[places] = path.ids
     row.target[places] = path.targets
     row.position[places] = np.arange(len(places))
-    row.reach[places] = np.maximum(row.reach[places], places.max(initial=0))
+    row.subtree_end[places] = np.maximum(row.subtree_end[places], places.max(initial=0))
     row.copies[places] += 1
 
 

@@ -11,6 +11,8 @@ from neuron_po.data.examples import Example
 from neuron_po.data.pack.format import ENTRIES_PER_TOKEN, BatchFormat
 from neuron_po.data.pack.paths import Path, paths_of, trie_size
 
+# Examples packed together for each rank, where no step sets the number.
+WINDOW = 512
 # A relative saves, beyond the opening that all share, at least this share of the tokens that it adds.
 RELATIVE_SHARE = 0.25
 # Examples that are weighed against one another. A fixed number keeps the time in proportion to the tokens.

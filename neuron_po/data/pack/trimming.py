@@ -38,9 +38,9 @@ def attention_blocks(row: Tokens, queries: int) -> tuple[np.ndarray, list[tuple[
     # Longer stretches on deep paths, whose ancestors would otherwise be copied again and again.
     queries *= 1 + row.position.max() // (8 * queries)
     keys, sizes = [], []
-    for start in range(0, len(row.place), queries):
-        own = row.place[start : start + queries]
-        seen = np.concatenate([np.flatnonzero(row.reach[:start] >= start), own])
+    for start in range(0, len(row.dfs_index), queries):
+        own = row.dfs_index[start : start + queries]
+        seen = np.concatenate([np.flatnonzero(row.subtree_end[:start] >= start), own])
         keys.append(np.pad(seen, (0, -len(seen) % KEY_STEP), constant_values=-1))
         sizes.append((len(own), len(keys[-1])))
     return np.concatenate(keys), sizes

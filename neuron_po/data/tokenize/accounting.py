@@ -4,22 +4,22 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from neuron_po.data.read.notes import Notes
-from neuron_po.data.read.rows import BadRow
-from neuron_po.data.read.turns import ASSISTANT, Turn
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.formats.notes import Notes
+from neuron_po.data.formats.turns import ASSISTANT, Turn
+from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import after_reasoning, holds
 
 
 class Accounts:
     """One row's."""
 
-    def __init__(self, chat: Chat, notes: Notes) -> None:
-        self.chat, self.notes = chat, notes
+    def __init__(self, renderer: Renderer, notes: Notes) -> None:
+        self.renderer, self.notes = renderer, notes
 
     def loss(self, what: str) -> BadRow:
         return BadRow(
-            f"the chat template ({self.chat.name}) would lose this data's {what}. "
+            f"the chat template ({self.renderer.name}) would lose this data's {what}. "
             "Set dataset.chat_template to chatml, or to a Jinja file that writes it all"
         )
 
@@ -31,7 +31,7 @@ class Accounts:
         if turn.role == ASSISTANT and holds(rendering, turn.text.split()[-1] if rest is None else rest):
             self._leave_reasoning(turn, "content", is_scored or rest is None)
         elif turn.role == ASSISTANT and turn.calls:
-            remedy = f"The chat template ({self.chat.name}) leaves it out, in generation too"
+            remedy = f"The chat template ({self.renderer.name}) leaves it out, in generation too"
             self.notes.leave_out(f"{turn.column}.content (text beside earlier tool calls)", remedy)
         else:
             raise self.loss(f"{turn.role} turn {turn.text!r:.40} in {turn.column!r}")
@@ -44,31 +44,33 @@ class Accounts:
             self._check_calls(turn, rendering)
         for key, value in turn.keys.items():
             if not self._is_written(key, value, rendering):
-                remedy = f"The chat template ({self.chat.name}) does not write it; put it in the turn's text"
+                remedy = f"The chat template ({self.renderer.name}) does not write it; put it in the turn's text"
                 self.notes.leave_key(f"{turn.column}.{key}", value, remedy)
 
     def check_options(self, options: dict[str, Any], rendering: str) -> None:
         """`options` are the row's own."""
-        for name, value in (self.chat.variables | options).items():
+        for name, value in (self.renderer.variables | options).items():
             if name == "tools" and isinstance(value, list):
                 self._check_tools(value, rendering)
-            elif not self.chat.reads(name):
+            elif not self.renderer.reads(name):
                 place = "chat_template_kwargs" if name in options else "dataset.chat_template_kwargs"
-                remedy = f"The chat template ({self.chat.name}) has no such variable; remove it, or mend its name"
+                remedy = f"The chat template ({self.renderer.name}) has no such variable; remove it, or mend its name"
                 self.notes.leave_out(f"{place}.{name}", remedy)
 
     def _leave_reasoning(self, turn: Turn, key: str, is_scored: bool) -> None:
-        dialect = self.chat.dialect
+        dialect = self.renderer.dialect
         if key == "content" or dialect.reasoning_key or dialect.reasoning_tag:
             remedy = "The chat template drops it here; to train on it, give the turn a row that ends in it"
             self.notes.leave_out(f"{turn.column}.{key} (reasoning that the template drops)", remedy * is_scored)
         else:
-            remedy = f"The chat template ({self.chat.name}) has no place for reasoning; write it into the turn's text"
+            remedy = (
+                f"The chat template ({self.renderer.name}) has no place for reasoning; write it into the turn's text"
+            )
             self.notes.leave_out(f"{turn.column}.{key}", remedy * is_scored)
 
     def _check_calls(self, turn: Turn, rendering: str) -> None:
         names = Counter(call.name for call in turn.calls)
-        if not self.chat.dialect.writes_calls or any(rendering.count(name) < names[name] for name in names):
+        if not self.renderer.dialect.writes_calls or any(rendering.count(name) < names[name] for name in names):
             raise self.loss("tool calls")
         for call in turn.calls:
             if call.written is None or not holds(rendering, call.written):
@@ -80,13 +82,13 @@ class Accounts:
 
     def _check_tools(self, tools: list[Any], rendering: str) -> None:
         missing = {key for key, value in _leaves(tools) if key != "type" and not holds(rendering, value)}
-        if tools and ("name" in missing or not self.chat.reads("tools")):
+        if tools and ("name" in missing or not self.renderer.reads("tools")):
             raise self.loss("tools")
         for key in missing:
-            self.notes.leave_out(f"tools.{key}", f"The chat template ({self.chat.name}) does not write it")
+            self.notes.leave_out(f"tools.{key}", f"The chat template ({self.renderer.name}) does not write it")
 
     def _is_written(self, key: str, value: Any, rendering: str) -> bool:
-        return self.chat.reads(key) and all(holds(rendering, text) for _, text in _leaves(value))
+        return self.renderer.reads(key) and all(holds(rendering, text) for _, text in _leaves(value))
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

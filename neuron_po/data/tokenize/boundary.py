@@ -7,11 +7,11 @@ put into a neighbouring turn shows where the answer lies.
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuron_po.data.read.rows import BadRow
-from neuron_po.data.read.turns import ASSISTANT, Turn
+from neuron_po.data.formats.turns import ASSISTANT, Turn
+from neuron_po.data.sources.rows import BadRow
 from neuron_po.data.tokenize import tags
 from neuron_po.data.tokenize.accounting import Accounts
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import TAG, holds, without_opened_tags
 
 _MARK, _STAND_IN = "zqMARKqz", "zqANSWERqz"
@@ -24,10 +24,10 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Writer:
+class Policy:
     """For one row."""
 
-    chat: Chat
+    renderer: Renderer
     options: dict[str, Any]
     accounts: Accounts
 
@@ -86,12 +86,12 @@ class Writer:
         return text
 
     def _is_whole(self, text: str, turn: Turn, asked: str) -> bool:
-        if turn.reasoning and self.chat.dialect.reasoning_tag and not holds(text, turn.reasoning):
+        if turn.reasoning and self.renderer.dialect.reasoning_tag and not holds(text, turn.reasoning):
             return False
         return turn.text in text or holds(text, without_opened_tags(turn.text, asked))
 
     def _written_apart(self, marked: list[Turn], asked: str, turn: Turn) -> str:
-        header, own = self._header(marked), self.chat.dialect.own_text(turn)
+        header, own = self._header(marked), self.renderer.dialect.own_text(turn)
         text = self._after_mark([*marked, turn])
         start = tags.shared_opening(header, text)
         if not own or (start == len(header) and self._is_whole(text[start:], turn, asked)):
@@ -121,7 +121,7 @@ class Writer:
 
     def _turn_length(self, text: str, written: str) -> int:
         """`text` opens with the turn that is `written` when it is the last, but may lack its start or end otherwise."""
-        closing = self.chat.closing
+        closing = self.renderer.closing
         if not written.endswith(closing):
             last_tag = [*TAG.finditer(written, tags.words_end(written))][-1:]
             closing = written[last_tag[0].start() :] if last_tag else ""
@@ -139,10 +139,10 @@ class Writer:
         return rest
 
     def _render(self, turns: list[Turn], ask: bool = False) -> str:
-        return self.chat.write(turns, self.options, ask)
+        return self.renderer.write(turns, self.options, ask)
 
     def _unclear(self, place: int) -> BadRow:
-        return BadRow(f"the chat template ({self.chat.name}) does not show where assistant turn {place} lies")
+        return BadRow(f"the chat template ({self.renderer.name}) does not show where assistant turn {place} lies")
 
 
 def _marked_at_end(turns: list[Turn]) -> list[Turn]:

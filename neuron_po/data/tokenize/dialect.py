@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from neuron_po.data.read.tools import Call
-from neuron_po.data.read.turns import ASSISTANT, REASONING_KEYS, Turn
+from neuron_po.data.formats.tools import Call
+from neuron_po.data.formats.turns import ASSISTANT, REASONING_KEYS, Turn
 
 Message = dict[str, Any]
 _WORD = "PROBED"

@@ -9,14 +9,14 @@ from tokenizers import Encoding
 from xxhash import xxh3_64_intdigest
 
 from neuron_po.data.cutting import marker_tokens
-from neuron_po.data.read.layouts import Layouts, Reading
-from neuron_po.data.read.rows import BadRow, Row
-from neuron_po.data.read.transcripts import Transcripts
-from neuron_po.data.read.turns import USUAL_ROLES
+from neuron_po.data.formats.layouts import Layouts, Reading
+from neuron_po.data.formats.transcripts import Transcripts
+from neuron_po.data.formats.turns import USUAL_ROLES
+from neuron_po.data.sources.rows import BadRow, Row
 from neuron_po.data.tokenize.boundary import Stretch
-from neuron_po.data.tokenize.chat import Chat
 from neuron_po.data.tokenize.entries import SPAN, Encoded, Tally, answer_slots, detail_type, entry_type
 from neuron_po.data.tokenize.prompt_spans import Span
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.texts import Texter, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
@@ -26,17 +26,17 @@ Ids = list[int]
 
 
 class Encoder:
-    def __init__(self, job: Job, chat: Chat, each_answer: bool = False) -> None:
+    def __init__(self, job: Job, renderer: Renderer, each_answer: bool = False) -> None:
         """`each_answer` makes an example of every answer that a row lists, whatever the objective takes."""
-        self.job, self.chat, self.slots = job, chat, answer_slots(job)
-        self.writes_text = job.objective.writes_text
-        transcripts = Transcripts(chat.assistant_marker)
-        self.layouts = Layouts(job, transcripts, chat.name is not None, chat.wraps_text, each_answer)
-        self.texter = Texter(chat, transcripts, self.writes_text)
-        tokenizer = chat.tokenizer
+        self.job, self.renderer, self.slots = job, renderer, answer_slots(job)
+        self.is_reward_model = job.objective.is_reward_model
+        transcripts = Transcripts(renderer.assistant_marker)
+        self.layouts = Layouts(job, transcripts, renderer.name is not None, renderer.wraps_text, each_answer)
+        self.texter = Texter(renderer, transcripts, self.is_reward_model)
+        tokenizer = renderer.tokenizer
         self.eos, self.eos_id, self.pad_id = tokenizer.eos_token, tokenizer.eos_token_id, tokenizer.pad_token_id
         self.unknown, self.unknown_id = tokenizer.unk_token, tokenizer.unk_token_id
-        if self.unknown_id in (self.eos_id, *chat.bos):
+        if self.unknown_id in (self.eos_id, *renderer.bos):
             self.unknown_id = None
 
     def encode(self, rows: list[Row], first_row: int) -> Encoded:
@@ -53,15 +53,15 @@ class Encoder:
                 tally.drop(number, MALFORMED)
             else:
                 _count(reading, number, tally)
-        if self.chat.name:
+        if self.renderer.name:
             tally.foreign_transcripts = len({row for row, one in pending if self._is_foreign(one)})
         return self._tokenize(pending, tally)
 
     def _is_foreign(self, one: Texts) -> bool:
-        return one.record.is_plain and bool(one.spans) and self.chat.assistant_marker.strip() not in one.prompt
+        return one.record.is_plain and bool(one.spans) and self.renderer.assistant_marker.strip() not in one.prompt
 
     def _tokenize(self, pending: list[tuple[int, Texts]], tally: Tally) -> Encoded:
-        encodings = iter(self.chat.encode([text for _, one in pending for text in self._to_encode(one)]))
+        encodings = iter(self.renderer.encode([text for _, one in pending for text in self._to_encode(one)]))
         ids, entries, details, spans = array("i"), [], [], list[Span]()
         rows_with_unknown = set()
         for row, one in pending:
@@ -76,7 +76,7 @@ class Encoder:
                 (
                     *(row, len(ids), length, [len(answer) for answer in packed]),
                     min((_shared_length(answers[0], other) for other in answers[1:]), default=0),
-                    length > 0 and prompt[:1] == self.chat.bos,
+                    length > 0 and prompt[:1] == self.renderer.bos,
                     record.value,
                     hash_ids(prompt if one.prompt else answers[0]),
                     [xxh3_64_intdigest(answer) for answer in packed],
@@ -106,25 +106,25 @@ class Encoder:
         """An answer is tokenized after its prompt, unless an encoder reads that."""
         yield one.prompt
         for stretches in one.answers:
-            yield ("" if self.chat.for_encoder else one.prompt) + "".join(stretch.text for stretch in stretches)
+            yield ("" if self.renderer.for_encoder else one.prompt) + "".join(stretch.text for stretch in stretches)
 
     def _split(self, one: Texts, asked: Encoding, wholes: list[Encoding]) -> tuple[Ids, int, list[Ids]]:
         """The prompt's ids, how many of them open every sequence, and the rest of each sequence."""
-        chat, plain = self.chat, one.record.is_plain
-        prompt = chat.prompt_ids(asked.ids, plain)
-        sequences = [chat.opened(whole.ids, plain) for whole in wholes]
+        renderer, plain = self.renderer, one.record.is_plain
+        prompt = renderer.prompt_ids(asked.ids, plain)
+        sequences = [renderer.opened(whole.ids, plain) for whole in wholes]
         # The prompt's last token may fuse with an answer's first.
-        shared = 0 if chat.for_encoder else min(_shared_length(prompt, sequence) for sequence in sequences)
+        shared = 0 if renderer.for_encoder else min(_shared_length(prompt, sequence) for sequence in sequences)
         answers = []
         for answer, stretches, whole, sequence in zip(one.record.answers, one.answers, wholes, sequences, strict=True):
             ids = sequence[shared:]
-            if plain and (answer.finished or not self.writes_text):
+            if plain and (answer.finished or self.is_reward_model):
                 ids = self._closed(ids, stretches[0].text)
             elif len(stretches) > 1 or not stretches[0].scored:
-                ids = _masked(ids, whole.offsets, 0 if chat.for_encoder else len(one.prompt), stretches)
+                ids = _masked(ids, whole.offsets, 0 if renderer.for_encoder else len(one.prompt), stretches)
             # transformers reads a reward at the last token that is not padding, also where padding is EOS.
-            answers.append(ids if self.writes_text else _without_trailing(ids, self.pad_id))
-        return prompt, len(prompt) if chat.for_encoder else shared, answers
+            answers.append(_without_trailing(ids, self.pad_id) if self.is_reward_model else ids)
+        return prompt, len(prompt) if renderer.for_encoder else shared, answers
 
     def _closed(self, answer: Ids, text: str) -> Ids:
         """End in exactly one EOS. A rendered transcript keeps the newline that follows its own."""
@@ -134,9 +134,9 @@ class Encoder:
 
     def _token_spans(self, one: Texts, asked: Encoding, size: int, length: int) -> list[Span]:
         """`size` is the prompt's tokens with those that were added to `asked`, and `length` those that it keeps."""
-        closed = self.chat.for_encoder
+        closed = self.renderer.for_encoder
         if not one.spans:
-            return [Span(len(self.chat.bos), length - 1, False)] if closed else []
+            return [Span(len(self.renderer.bos), length - 1, False)] if closed else []
         shift, spans, previous = size - len(asked) - closed, [], 0
         for start, end, opens_exchange in one.spans:
             first, last = asked.char_to_token(start), asked.char_to_token(end - 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from neuron_po.data.read.notes import Notes
+from neuron_po.data.formats.notes import Notes
 from neuron_po.job import Job
 
 SPAN = np.dtype([("start", "<i4"), ("end", "<i4"), ("opens_exchange", "?")])

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from neuron_po.data.read.rows import BadRow
-from neuron_po.data.read.transcripts import turn_texts
-from neuron_po.data.read.turns import SYSTEM_ROLES, USER, Turn
+from neuron_po.data.formats.transcripts import turn_texts
+from neuron_po.data.formats.turns import SYSTEM_ROLES, USER, Turn
+from neuron_po.data.sources.rows import BadRow
 from neuron_po.data.tokenize.accounting import Accounts
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import words_end, words_start
 
 LEAD_CHARACTERS, OUTLINES_KEPT = 12, 1000
@@ -25,8 +25,8 @@ class Span(NamedTuple):
 
 
 class SpanFinder:
-    def __init__(self, chat: Chat) -> None:
-        self.chat = chat
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
         self._outlines: dict[tuple[Any, ...], Outline | None] = {}
 
     def find(self, turns: list[Turn], options: dict[str, Any], prompt: str, accounts: Accounts) -> list[Span]:
@@ -63,7 +63,7 @@ class SpanFinder:
     def _probe(self, turns: list[Turn], options: dict[str, Any]) -> Outline | None:
         numbered = [replace(turn, text=turn.text and f"zqTURN{place}qz") for place, turn in enumerate(turns)]
         try:
-            pieces = _NUMBERED.split(self.chat.write(numbered, options, ask=True))
+            pieces = _NUMBERED.split(self.renderer.write(numbered, options, ask=True))
         except BadRow:
             return None
         return {int(place): lead[-LEAD_CHARACTERS:] for lead, place in zip(pieces[::2], pieces[1::2], strict=False)}

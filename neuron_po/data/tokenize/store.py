@@ -19,12 +19,12 @@ import numpy as np
 from filelock import FileLock
 
 from neuron_po import console
-from neuron_po.data.read.columns import known_columns
-from neuron_po.data.read.rows import BadRow, Row
-from neuron_po.data.read.sources import Reader
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.formats.columns import known_columns
+from neuron_po.data.sources.rows import BadRow, Row
+from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.encoding import Encoder
 from neuron_po.data.tokenize.entries import SPAN, Encoded, Tally, answer_slots, detail_type, entry_type
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.files import digest_files, digest_json, home, read_json, sync, write_json
 from neuron_po.job import Job
 
@@ -66,13 +66,13 @@ class Store:
         return dict(self.tally.layouts)
 
 
-def tokenize(job: Job, chat: Chat, reader: Reader, each_answer: bool = False) -> Store:
+def tokenize(job: Job, renderer: Renderer, reader: Reader, each_answer: bool = False) -> Store:
     data, objective = job.dataset, job.objective
     settings = [data.model_dump(include=_READ_SETTINGS), isinstance(data.eval, float) and data.split_by, each_answer]
     # The reading code is part of the key, so a release that corrects it never meets its own old results.
     code = digest_files(sorted(Path(__file__).parents[1].rglob("*.py")))
     key = digest_json(
-        [code, objective.takes, objective.writes_text, settings, chat.fingerprint(), reader.fingerprint()]
+        [code, objective.takes, not objective.is_reward_model, settings, renderer.fingerprint(), reader.fingerprint()]
     )
     folder = home() / "tokens" / key
     folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -83,8 +83,8 @@ def tokenize(job: Job, chat: Chat, reader: Reader, each_answer: bool = False) ->
             folder.mkdir(exist_ok=True)
             try:
                 # One file has one format: where some rows are chats, rows of plain strings become chats too.
-                if not _write(folder, Encoder(job, chat, each_answer), reader):
-                    _write(folder, Encoder(job, replace(chat, wraps_text=True), each_answer), reader)
+                if not _write(folder, Encoder(job, renderer, each_answer), reader):
+                    _write(folder, Encoder(job, replace(renderer, wraps_text=True), each_answer), reader)
             except BaseException:
                 shutil.rmtree(folder)
                 raise

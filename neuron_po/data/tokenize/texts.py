@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from neuron_po.data.read.notes import Notes
-from neuron_po.data.read.records import Record
-from neuron_po.data.read.transcripts import Transcripts
+from neuron_po.data.formats.notes import Notes
+from neuron_po.data.formats.records import Record
+from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.tokenize.accounting import Accounts
-from neuron_po.data.tokenize.boundary import Stretch, Writer
-from neuron_po.data.tokenize.chat import Chat
+from neuron_po.data.tokenize.boundary import Policy, Stretch
 from neuron_po.data.tokenize.prompt_spans import Span, SpanFinder, transcript_spans
+from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import NEAR, TAG, words_end
 
 
@@ -21,19 +21,19 @@ class Texts:
 
 
 class Texter:
-    def __init__(self, chat: Chat, transcripts: Transcripts, writes_text: bool) -> None:
-        """`writes_text` is False for a reward model, which reads an answer at its end and never has to stop."""
-        self.chat, self.transcripts, self.writes_text = chat, transcripts, writes_text
-        self.span_finder = SpanFinder(chat)
-        closing = chat.tokenizer.encode(chat.closing, add_special_tokens=False)
-        self.can_stop = not set(closing).isdisjoint(chat.stop_ids)
+    def __init__(self, renderer: Renderer, transcripts: Transcripts, is_reward_model: bool) -> None:
+        """A reward model reads an answer at its end and never has to stop."""
+        self.renderer, self.transcripts, self.is_reward_model = renderer, transcripts, is_reward_model
+        self.span_finder = SpanFinder(renderer)
+        closing = renderer.tokenizer.encode(renderer.closing, add_special_tokens=False)
+        self.can_stop = not set(closing).isdisjoint(renderer.stop_ids)
 
     def prompt(self, record: Record, notes: Notes) -> tuple[str, list[Span]]:
         """As generation would see it."""
         if record.is_plain:
             return record.prompt, transcript_spans(record.prompt) if self.transcripts.is_rendered(record.prompt) else []
-        accounts, options = Accounts(self.chat, notes), record.template_options
-        text = self.chat.write(record.prompt, options, ask=True)
+        accounts, options = Accounts(self.renderer, notes), record.template_options
+        text = self.renderer.write(record.prompt, options, ask=True)
         spans = self.span_finder.find(record.prompt, options, text, accounts)
         accounts.check_options(options, text)
         return text, spans
@@ -42,12 +42,12 @@ class Texter:
         prompt, spans = self.prompt(record, notes)
         if record.is_plain:
             return Texts(record, prompt, spans, [[Stretch(answer.content, True)] for answer in record.answers])
-        writer = Writer(self.chat, record.template_options, Accounts(self.chat, notes))
+        writer = Policy(self.renderer, record.template_options, Accounts(self.renderer, notes))
         answers = [writer.continuation(record.prompt, prompt, answer.content) for answer in record.answers]
-        for answer, stretches in zip(record.answers, answers, strict=True) if self.writes_text else ():
+        for answer, stretches in zip(record.answers, answers, strict=True) if not self.is_reward_model else ():
             last = stretches[-1]
             if not answer.finished:
-                last.text = last.text.removesuffix(self.chat.closing)
+                last.text = last.text.removesuffix(self.renderer.closing)
                 continue
             if not self.can_stop:
                 last.text = self._with_stop(last.text, notes)
@@ -55,8 +55,8 @@ class Texter:
         return Texts(record, prompt, spans, answers)
 
     def _with_stop(self, text: str, notes: Notes) -> str:
-        name, eos = self.chat.name, self.chat.tokenizer.eos_token
-        if marker := TAG.search(self.chat.closing):
+        name, eos = self.renderer.name, self.renderer.tokenizer.eos_token
+        if marker := TAG.search(self.renderer.closing):
             notes.cautions.add(
                 f"the chat template ({name}) ends an answer in {marker[0]}, which is no token of this model, so "
                 "answers have no stop token. List it in lora.trainable_tokens"
@@ -69,7 +69,7 @@ class Texter:
 
     def _check_reasoning(self, prompt: str, answer: list[Stretch], notes: Notes) -> None:
         """A template's prompt may open reasoning, or close it at once. The answer should agree."""
-        if not (tag := self.chat.dialect.reasoning_tag):
+        if not (tag := self.renderer.dialect.reasoning_tag):
             return
         opening, closing, end, first = f"<{tag}>", f"</{tag}>", prompt[-NEAR:].rstrip(), answer[0].text
         if end.endswith(opening) and closing not in first:

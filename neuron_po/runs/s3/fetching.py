@@ -15,8 +15,8 @@ from neuron_po.job import Job
 from neuron_po.job.data import Source
 from neuron_po.runs.folder import CHECKPOINT, MERGED, RUN, is_output, top
 from neuron_po.runs.ledger import LEDGER
-from neuron_po.runs.s3.bucket import SCHEME, Bucket, Listing, is_url
-from neuron_po.runs.s3.local_copy import LocalCopy
+from neuron_po.storage.bucket import SCHEME, Bucket, Listing, is_url
+from neuron_po.storage.local_copy import LocalCopy
 
 _GLOB = re.compile(r"[*?[]")
 _MODEL_FILE = re.compile(r"([^/]+\.(json|model|txt|safetensors)|(additional_chat_templates/)?[^/]+\.jinja)")

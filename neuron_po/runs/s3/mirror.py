@@ -16,9 +16,9 @@ from neuron_po.errors import Refused, RunFailed, first_line
 from neuron_po.files import remove_under
 from neuron_po.runs.folder import CARD, CHECKPOINT_MARKER, EXPORT_MARKER, RUN, RunFolder, is_output, top
 from neuron_po.runs.ledger import LEDGER, Ledger, read_ledger
-from neuron_po.runs.s3.bucket import Bucket, is_url
-from neuron_po.runs.s3.lease import Lease
-from neuron_po.runs.s3.local_copy import LocalCopy
+from neuron_po.storage.bucket import Bucket, is_url
+from neuron_po.storage.lease import Lease
+from neuron_po.storage.local_copy import LocalCopy
 
 RETRY_SECONDS, PATIENCE_SECONDS, REMINDER_SECONDS = 2.0, 30.0, 300.0
 

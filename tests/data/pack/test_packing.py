@@ -6,14 +6,14 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from neuron_po.data.cutting import Room
+from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import Example
 from neuron_po.data.pack import packing, trimming
 from neuron_po.data.pack.batches import Tokens, build_chain
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.data.pack.packing import Packer
 from neuron_po.data.schedule import Schedule
-from neuron_po.model.forest import Blocks
+from neuron_po.model.network.attention import Blocks
 from tests.support import tiny
 from tests.support.data import examples_of
 
@@ -155,7 +155,7 @@ def test_a_model_that_cannot_be_packed_gets_one_sequence_a_row():
 @given(st.integers(0, 99), st.integers(1, 99), st.integers(0, 99), st.integers(16, 99), st.integers(2, 99))
 def test_a_cut_fits_takes_no_more_than_it_must_and_leaves_every_part_a_token(prompt, first, second, row, longest):
     longest = min(longest, row)
-    (kept,), (answers,) = Room(row, longest, row, row).fit(np.array([prompt]), np.array([[first, second]]))
+    (kept,), (answers,) = LengthLimits(row, longest, row, row).fit(np.array([prompt]), np.array([[first, second]]))
     assert kept + max(answers) <= longest and kept + sum(answers) <= row
     assert kept >= min(prompt, longest // 2) and [bool(size) for size in answers] == [True, bool(second)]
     untouched = [kept, *answers] == [prompt, first, second]

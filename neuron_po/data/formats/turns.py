@@ -1,0 +1,204 @@
+"""Turns of a conversation, recognised by their shape."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from neuron_po.data.formats.notes import Origin
+from neuron_po.data.formats.parts import Parts, as_parts, result_text, text_of
+from neuron_po.data.formats.tools import Call, as_calls
+from neuron_po.data.formats.values import as_turn_weight, checked_text, decode_cell
+from neuron_po.data.sources.rows import MAX_TURNS, BadRow, column_key, is_blank
+
+USER, ASSISTANT, SYSTEM, TOOL = "user", "assistant", "system", "tool"
+SYSTEM_ROLES = (SYSTEM, "developer")
+USUAL_ROLES = (*SYSTEM_ROLES, USER, ASSISTANT, TOOL)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
+_TEXT_KEYS = ("content", "value", "text", "message", "parts", "utterance")
+_CALL_KEYS = ("tool_calls", "function_call")
+_WEIGHT_KEYS = ("weight", "loss", "train", "loss_weight", "step_loss_mask", "training", "trainable", "loss_mask")
+_ROLES = {
+    **dict.fromkeys(("human", "prompter", "customer"), USER),
+    **dict.fromkeys(("gpt", "bot", "model", "ai", "chatgpt", "chatbot", "agent"), ASSISTANT),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), TOOL),
+}
+_CALL_ROLES = ("function_call", "tool_call")
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+# An exchange is one object with a key for each speaker.
+_EXCHANGE_KEYS = {
+    SYSTEM: ("system",),
+    USER: ("human", "user", "input", "question", "query", "prompt", "instruction"),
+    ASSISTANT: ("assistant", "gpt", "bot", "output", "answer", "response"),
+}
+
+
+@dataclass(slots=True)
+class Turn:
+    """Two turns are equal if they say the same."""
+
+    role: str
+    text: str
+    column: str = field(default="", compare=False)
+    reasoning: str = ""
+    reasoning_key: str = field(default="content.reasoning", compare=False)
+    calls: list[Call] = field(default_factory=list)
+    keys: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The rest, which the template may read."""
+    trained: bool = field(default=True, compare=False)
+
+
+Content = str | list[Turn]
+
+
+class _Fields:
+    """An object's values that are not null, taken out by any spelling of their keys."""
+
+    def __init__(self, item: dict[str, Any]) -> None:
+        self.left = {key: value for key, value in item.items() if value is not None}
+        self._spelled = {column_key(key): key for key in self.left}
+
+    def key(self, names: tuple[str, ...]) -> str | None:
+        for name in names:
+            if name in self._spelled and self._spelled[name] in self.left:
+                return self._spelled[name]
+        return None
+
+    def take(self, names: tuple[str, ...]) -> Any:
+        key = self.key(names)
+        return None if key is None else self.left.pop(key)
+
+
+def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
+    """A string, one turn or a list of turns."""
+    if isinstance(value, str):
+        if from_table and looks_like_turns(cell := decode_cell(value)):
+            return as_turns(cell, origin)
+        if _WRITTEN_TURNS.match(value):
+            origin.notes.cautions.add(
+                f"{origin.column} is a string with turns written out in it, and is trained as that text. "
+                "If the turns are meant, store them as a list"
+            )
+        return checked_text(value)
+    if isinstance(value, dict | list):
+        return as_turns(value, origin)
+    raise BadRow(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
+
+
+def looks_like_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    fields = _Fields(first)
+    return bool(fields.key(_ROLE_KEYS) and fields.key((*_TEXT_KEYS, *_CALL_KEYS)))
+
+
+def as_turns(value: Any, origin: Origin) -> list[Turn]:
+    items = value if isinstance(value, list) else [value]
+    if len(items) > MAX_TURNS:
+        raise BadRow(f"has over {MAX_TURNS} turns, the limit")
+    turns: list[Turn] = []
+    for item in items:
+        if not isinstance(item, dict):
+            raise BadRow(f'a turn must be an object, such as {{"role": "user", "content": "Hi"}}, not {item!r:.40}')
+        fields = _Fields(item)
+        if fields.key(_EXCHANGE_KEYS[USER]) and not fields.key(_TEXT_KEYS):
+            turns += _exchange(fields, origin)
+        else:
+            _add_turn(turns, fields, origin)
+    return turns
+
+
+def as_system(value: Any, origin: Origin) -> Turn:
+    """A text, parts, or a turn under any role: Vertex ignores the role of its `systemInstruction`."""
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if key != "role"}
+    return Turn(SYSTEM, text_of(value, origin), origin.column)
+
+
+def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
+    keys = list(fields.left)
+    role = fields.take(_ROLE_KEYS)
+    if isinstance(role, dict):
+        origin.leave_keys("author.", {key: value for key, value in role.items() if key != "role"})
+        role = role.get("role")
+    if not isinstance(role, str):
+        raise BadRow(f"a turn has no role; its keys are {', '.join(map(str, keys))}")
+    role, content, calls = _role(role), fields.take(_TEXT_KEYS), fields.take(_CALL_KEYS)
+    if role in _CALL_ROLES and content is not None:
+        parts = Parts(calls=as_calls(content, origin))
+    elif role == TOOL and content is not None:
+        parts = _tool_parts(content, origin)
+    else:
+        parts = as_parts("" if content is None else content, origin)
+    turn = Turn(
+        ASSISTANT if role in _CALL_ROLES else role, parts.text, origin.column, parts.reasoning, calls=parts.calls
+    )
+    if turn.role not in USUAL_ROLES and turn.role != "ipython":  # Llama's name for a tool
+        origin.notes.cautions.add(
+            f"a turn in {origin.column} has a role that is not system, user, assistant or tool, so it is not scored. "
+            "If the model should write it, rename the role to assistant"
+        )
+    if not is_blank(calls):
+        turn.calls += as_calls(calls, origin)
+    if fields.left:
+        _take_keys(turn, fields, origin)
+    if content is None and not turn.calls and not turn.reasoning:
+        raise BadRow(f"a turn has no text; its keys are {', '.join(map(str, keys))}")
+    turns += [Turn(TOOL, result.text, origin.column, keys=result.keys) for result in parts.results]
+    before = turns[-1] if turns else None
+    if role in _CALL_ROLES and before and _is_continued_by(before, turn):
+        before.calls += turn.calls
+    elif parts.results and not (turn.text or turn.calls or turn.reasoning):
+        origin.leave_keys("", turn.keys)
+    else:
+        turns.append(turn)
+
+
+def _tool_parts(content: Any, origin: Origin) -> Parts:
+    first = content[0] if isinstance(content, list) and content else None
+    if isinstance(first, dict) and (first.get("functionResponse") or first.get("type") == "tool_result"):
+        return as_parts(content, origin)
+    return Parts(result_text(content, origin))
+
+
+def _is_continued_by(before: Turn, call: Turn) -> bool:
+    """Where each call is a turn of its own, the assistant's words and the calls after them are one answer."""
+    return before.role == ASSISTANT and before.trained == call.trained and not call.keys and not call.reasoning
+
+
+def _take_keys(turn: Turn, fields: _Fields, origin: Origin) -> None:
+    while key := fields.key(_WEIGHT_KEYS):
+        weight = as_turn_weight(key, fields.left.pop(key))
+        turn.trained &= weight > 0
+        if weight > 0 and turn.role != ASSISTANT:
+            origin.notes.leave_out(f"{origin.column}.{key}", "Only the assistant's turns are ever scored")
+        elif weight not in (0, 1):
+            remedy = "A turn is trained in full or, with 0, not at all; the column `weight` weighs a whole example"
+            origin.notes.leave_out(f"{origin.column}.{key}", remedy)
+    if (key := fields.key(("masked",))) and isinstance(fields.left[key], bool):
+        turn.trained &= not fields.left.pop(key)
+    for name in REASONING_KEYS:
+        key = fields.key((name,))
+        if key and isinstance(text := fields.left[key], str) and text and turn.reasoning in ("", text):
+            turn.reasoning, turn.reasoning_key = checked_text(fields.left.pop(key)), key
+    turn.keys = fields.left
+
+
+def _exchange(fields: _Fields, origin: Origin) -> list[Turn]:
+    said = {role: fields.take(keys) for role, keys in _EXCHANGE_KEYS.items()}
+    turns = [
+        Turn(role, text_of(text, origin), origin.column)
+        for role, text in said.items()
+        if role == USER or not is_blank(text)
+    ]
+    _take_keys(turns[-1], fields, origin)
+    return turns
+
+
+@lru_cache(256)
+def _role(name: str) -> str:
+    role = column_key(unicodedata.normalize("NFKC", name)).strip(".:")
+    return _ROLES.get(role, role)

@@ -1,1 +1,0 @@
-"""From files and data sets to prompts and answers."""

@@ -1,0 +1,208 @@
+"""From what a job names (files, folders, globs, hub ids) or a Dataset, to rows."""
+
+import glob
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import fsspec
+import pyarrow
+
+from neuron_po.data.sources.arrow import parquet_rows
+from neuron_po.data.sources.rows import Row
+from neuron_po.data.sources.snapshots import Snapshot, default_split, default_splits, write_snapshot
+from neuron_po.data.sources.text_files import json_rows, table_rows
+from neuron_po.errors import Refused, first_line
+from neuron_po.files import digest_files, digest_json, files_under
+from neuron_po.job.data import TEMPLATE_WORDS, Data, Source
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_SPLIT_WORDS = {"train", "training", "test", "validation", "valid", "val", "dev", "eval"}
+
+
+class Reader:
+    """The rows of `dataset.train` or `dataset.eval`, in order."""
+
+    def __init__(self, given: Any, key: str) -> None:
+        self.key = key
+        self._scratch: list[TemporaryDirectory[str]] = []
+        names_sources = isinstance(given, list) and given and isinstance(given[0], str | os.PathLike | Source)
+        self.sources: list[tuple[list[Path | Snapshot], int | None]] = []
+        """Each source's files, and the most rows to read of them."""
+        for item in given if names_sources else [given]:
+            parts = [part if isinstance(part, Path | Snapshot) else self._snapshot(part) for part in _open(item, key)]
+            self.sources.append((parts, item.max_rows if isinstance(item, Source) else None))
+        self.parts = [part for parts, _ in self.sources for part in parts]
+
+    def _snapshot(self, data: Any) -> Snapshot:
+        self._scratch.append(TemporaryDirectory(prefix="neuron-po-"))
+        return write_snapshot(data, Path(self._scratch[-1].name) / "rows", self.key)
+
+    def fingerprint(self) -> str:
+        """Of the contents, and of the names that messages give them."""
+        files = [(part, part) if isinstance(part, Path) else (self.key, part.path) for part in self.parts]
+        limits = [(len(parts), most) for parts, most in self.sources]
+        return digest_json([[(name, digest_files([path])) for name, path in files], limits])
+
+    def expected_rows(self) -> int | None:
+        """For the time left, where it is cheap to tell."""
+        if any(most for _, most in self.sources):
+            return None
+        total = 0
+        for part in self.parts:
+            if isinstance(part, Snapshot):
+                total += _count_lines(part.path) - 1
+            elif part.suffix.lower() in (".jsonl", ".ndjson"):
+                total += _count_lines(part)
+            else:
+                return None
+        return total
+
+    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+        """`known_columns` are those that a table's header is recognised by."""
+        for parts, most in self.sources:
+            files = (
+                _file_rows(part, known_columns) if isinstance(part, Path) else part.rows(self.key) for part in parts
+            )
+            yield from islice(chain.from_iterable(map(_like_the_first, files)), most)
+
+
+def as_reader(given: Any, key: str) -> Reader:
+    return given if isinstance(given, Reader) else Reader(given, key)
+
+
+def local_files(data: Data) -> list[Path]:
+    """Every file of this machine that a job's `dataset` section reads. A source that cannot be opened has none."""
+    files = [] if data.chat_template in TEMPLATE_WORDS else [Path(data.chat_template)]
+    for key, given in (("dataset.train", data.train), ("dataset.eval", data.eval)):
+        for item in given if isinstance(given, list) else [given]:
+            source = Source(path=item) if isinstance(item, str) else item
+            if isinstance(source, Source) and (path := Path(source.path)).is_absolute():
+                with suppress(Refused):
+                    files += files_under(path) if _is_saved_dataset(path) else _data_files(source, key)
+    return [path for path in files if path.is_file()]
+
+
+def _count_lines(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 22), b""))
+
+
+def _like_the_first(rows: Iterator[Row]) -> Iterator[Row]:
+    """A key that a JSON row lacks is null, as in a table, so that a lost prompt is not taken for another layout."""
+    blank: dict[str, None] = {}
+    for row in rows:
+        if isinstance(row.content, dict):
+            blank = blank or dict.fromkeys(row.content)
+            row.content = blank | row.content
+        yield row
+
+
+def _open(item: Any, key: str) -> list[Any]:
+    """Files, or data in memory."""
+    item = os.path.abspath(item) if isinstance(item, os.PathLike) else item
+    if not isinstance(item, str | Source):
+        return [item]
+    source = Source(path=item) if isinstance(item, str) else item
+    path = Path(source.path)
+    if "://" in source.path:
+        raise Refused(f"{key}: {source.path} is a URL. Download the file, and give its path.")
+    if not path.is_absolute():
+        return [_load_from_hub(source, key)]
+    if source.name or source.revision or source.data_files or (source.split and not path.is_dir()):
+        raise Refused(f"{key}: name, revision and data_files are for hub data sets, and split for those and folders.")
+    if _is_saved_dataset(path):
+        import datasets
+
+        return [_pick_split(datasets.load_from_disk(source.path), source, key)]
+    return _data_files(source, key)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _data_files(source: Source, key: str) -> list[Path]:
+    path = Path(source.path)
+    if path.is_dir():
+        return _folder_files(path, source, key)
+    found = [path] if path.exists() else [Path(name) for name in sorted(glob.glob(source.path, recursive=True))]
+    if not (found := [match for match in found if match.is_file()]):
+        raise Refused(f"{key}: there is no file {path}.")
+    return found
+
+
+def _load_from_hub(source: Source, key: str) -> Any:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(
+            source.path, source.name, data_files=source.data_files, split=source.split, revision=source.revision
+        )
+    except Exception as error:  # datasets and its HTTP client raise many unrelated classes
+        raise Refused(f"{key}: {source.path} is no file here, and not on the Hub: {first_line(error)}") from None
+    dataset = _pick_split(loaded, source.model_copy(update={"split": None}), key)
+    return dataset.select(range(min(source.max_rows, len(dataset)))) if source.max_rows else dataset
+
+
+def _pick_split(loaded: Any, source: Source, key: str) -> Any:
+    if not isinstance(loaded, dict):
+        if source.split:
+            raise Refused(f"{key}: {source.path} has no splits; remove split.")
+        return loaded
+    split = source.split or default_split(loaded, key)
+    if split in loaded:
+        return loaded[split]
+    raise Refused(f"{key}: {source.path} has splits {', '.join(loaded)}. Choose one: {{path: ..., split: ...}}.")
+
+
+def _folder_files(folder: Path, source: Source, key: str) -> list[Path]:
+    """Every data file or, where names show splits, one split's: test rows must not slip into training."""
+    names = {path: path.relative_to(folder) for path in files_under(folder) if _DATA_FILE.search(path.name)}
+    words = {
+        path: set(re.split(r"[^a-z]+", str(name).lower()))
+        for path, name in names.items()
+        if not any(part.startswith(".") for part in name.parts)
+    }
+    if not words:
+        raise Refused(f"{key}: {folder} holds no JSON, JSON Lines, CSV, TSV or Parquet file.")
+    if not source.split and not any(found & _SPLIT_WORDS for found in words.values()):
+        return list(words)
+    for split in [source.split] if source.split else default_splits(key):
+        if chosen := [path for path, found in words.items() if split.lower() in found]:
+            if not source.split and (unnamed := [path for path, found in words.items() if not found & _SPLIT_WORDS]):
+                raise Refused(f"{key}: {folder} has files named for splits, and {unnamed[0].name}. Give a glob.")
+            return chosen
+    raise Refused(f"{key}: no file in {folder} is named for that split. Give the files, or a glob.")
+
+
+def _file_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+    match = _DATA_FILE.search(path.name)
+    if not match:
+        raise Refused(f"{path}: the name must end in .json, .jsonl, .csv, .tsv or .parquet. Save it as one of those.")
+    kind = match.group(1).lower()
+    try:
+        if kind == "parquet":
+            yield from parquet_rows(path)
+            return
+        if path.suffix.lower() == ".zip" and len(zipfile.ZipFile(path).namelist()) != 1:
+            raise Refused(f"{path}: a zip must hold exactly one file. Unpack it, and give the folder.")
+        compression = fsspec.utils.infer_compression(path.name.lower())
+        with fsspec.filesystem("file").open(
+            os.fspath(path), "rt", compression=compression, encoding="utf-8-sig"
+        ) as file:
+            yield from table_rows(file, str(path), known_columns) if kind[1:] == "sv" else json_rows(file, str(path))
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise Refused(f"{path} is not UTF-8 text (near {near!r}). Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException) as error:
+        raise Refused(f"{path} cannot be read: {first_line(error)}") from None

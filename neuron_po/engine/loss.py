@@ -1,0 +1,132 @@
+"""Between the engine's arrays and an objective's `Answers`; and a step's loss as the host computes it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuron_po.data.examples import Examples
+from neuron_po.engine.engine import LossTerms
+from neuron_po.engine.programs import COLUMNS, DIFFERENTIABLE_COLUMNS
+from neuron_po.engine.spec import TracedLoss
+from neuron_po.objectives.answers import Answers, Metrics
+from neuron_po.objectives.base import Objective
+
+OwnLoss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, dict[str, float]]]
+"""From a step's sums and its stacked `LossContext` to the gradient, and the loss among its own metrics."""
+
+
+class LossContext(NamedTuple):
+    """What the host knows of some examples before they are scored. Each is [examples, answers], or broadcasts to it."""
+
+    reference: np.ndarray
+    tokens: np.ndarray
+    ranks: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    baseline: np.ndarray
+
+    @classmethod
+    def of(
+        cls, examples: Examples, numbers: np.ndarray, reference: np.ndarray, tokens: np.ndarray, baseline: np.ndarray
+    ) -> "LossContext":
+        labels, weights = examples.values[numbers, None], examples.weights[numbers, None]
+        return cls(reference, np.maximum(tokens, 1), examples.ranks[numbers], labels, weights, baseline[:, None])
+
+    def stacked(self) -> np.ndarray:
+        return np.stack(np.broadcast_arrays(*self)).astype(np.float64)
+
+
+def answers_of(sums: Tensor, known: Tensor) -> Answers:
+    """From [examples, answers, COLUMNS] and a stacked `LossContext`."""
+    reference, tokens, ranks, labels, weights, baseline = known
+    score, logp, *statistics = sums.unbind(-1)
+    entropy, correct, logits, log_collision = (statistic.detach() for statistic in statistics)
+    per_example = labels[:, 0], weights[:, 0], baseline[:, 0]
+    return Answers(score, logp, entropy, correct, logits, log_collision, reference, tokens, ranks, *per_example)
+
+
+def _unscored(known: np.ndarray) -> Answers:
+    return answers_of(torch.zeros(*known.shape[1:], COLUMNS), torch.from_numpy(known))
+
+
+def traced_loss(name: str, objective: Objective) -> TracedLoss:
+    names = list(objective.hyperparameters(_unscored(np.ones((len(LossContext._fields), 1, objective.answers)))))
+
+    def example_losses(sums: Tensor, known: Tensor, hyperparameters: Tensor) -> Tensor:
+        hyper = dict(zip(names, hyperparameters.split(1), strict=True))
+        return objective.example_losses(answers_of(sums, known), hyper)
+
+    on_host = objective.couples_examples
+    return TracedLoss(
+        objective=name,
+        # All losses that run on the host share their graphs.
+        names=("on the host",) if on_host else tuple(objective.losses),
+        choices=tuple(objective.graph_choices()),
+        token_scores=objective.token_scores,
+        example_losses=None if on_host else example_losses,
+        known_fields=len(LossContext._fields),
+        hyperparameters=len(names),
+        needs_collision=objective.needs_collision,
+    )
+
+
+@dataclass
+class Outcome:
+    metrics: Metrics
+    margins: np.ndarray
+    """[examples]: how right the model is about each."""
+    tokens: np.ndarray
+    """[examples, 2]: the scored tokens of each one's best and worst answer."""
+    grad_norm: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        total, count = self.metrics["loss"]
+        return total / count
+
+
+class StepLoss:
+    """The loss of one step, or of a held-out set: the weighted mean of the examples' losses, or the user's own."""
+
+    def __init__(self, objective: Objective, known: LossContext, own: OwnLoss | None = None) -> None:
+        self.objective, self.own, self.known = objective, own, known.stacked()
+        unscored = _unscored(self.known)
+        self.shares = unscored.weights / (float(unscored.weights.sum()) or 1)
+        self.numbers = objective.hyperparameters(unscored)
+        self.hyper = {name: torch.tensor([number], dtype=torch.float64) for name, number in self.numbers.items()}
+
+    def answers(self, sums: np.ndarray) -> Answers:
+        return answers_of(torch.from_numpy(sums).double(), torch.from_numpy(self.known))
+
+    def terms(self, members: list[int]) -> LossTerms:
+        return LossTerms(self.known[:, members], self.shares[members].numpy(), list(self.numbers.values()))
+
+    def differentiate(
+        self, sums: np.ndarray, members: list[int] | slice = slice(None)
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        """The loss's gradient with respect to the differentiable columns, and the loss among its own metrics.
+
+        Unless it couples examples, `members` may be some of the step's.
+        """
+        if self.own:
+            gradient, values = self.own(sums, self.known)
+            return gradient[..., :DIFFERENTIABLE_COLUMNS], values
+        with torch.enable_grad():
+            leaf = torch.from_numpy(sums).double().requires_grad_()
+            answers = answers_of(leaf, torch.from_numpy(self.known[:, members]))
+            loss = (self.objective.example_losses(answers, self.hyper) * self.shares[members]).sum()
+            (of_leaf,) = torch.autograd.grad(loss, leaf)
+        return of_leaf[..., :DIFFERENTIABLE_COLUMNS].numpy(), {"loss": loss.item()}
+
+    def outcome(self, sums: np.ndarray, values: dict[str, float] | None = None) -> Outcome:
+        """`values` are the loss and its own metrics, where they are known already."""
+        objective, answers = self.objective, self.answers(sums)
+        values = values or self.differentiate(sums)[1]
+        metrics = objective.metrics(answers, self.hyper) | {name: (value, 1.0) for name, value in values.items()}
+        worst = answers.tokens.gather(1, answers.ranks.argmax(1, keepdim=True))
+        tokens = torch.cat([answers.tokens[:, :1], worst], 1)
+        return Outcome(metrics, objective.margins(answers, self.hyper).numpy(), tokens.numpy())

@@ -1,0 +1,1 @@
+"""Sets, scores and statistics for `evaluate`."""

@@ -1,0 +1,1 @@
+"""Adapter and merged packages, their card, and uploads to the Hub."""

@@ -1,0 +1,113 @@
+"""Write a run's result as other programs load it: a PEFT adapter, or a merged model."""
+
+import posixpath
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from neuron_po import console
+from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.exporting import card
+from neuron_po.exporting.files import require_exportable, save_base_config, save_tokenizer
+from neuron_po.exporting.merging import save_merged
+from neuron_po.exporting.serving import serving_warnings
+from neuron_po.files import FORMAT_VERSION, digest_files, write_json
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.weights.adapter import save_adapter
+from neuron_po.model.weights.weights import Weights
+from neuron_po.runs import own_tokenizer
+from neuron_po.runs.exports import (
+    EDITABLE,
+    Progress,
+    is_setting,
+    require_replaceable,
+    trained_steps,
+)
+from neuron_po.runs.folder import CARD, EXPORT_MARKER, MERGED, RUN, RunFolder
+from neuron_po.runs.view import RunView
+
+Layout = dict[str, str]
+"""Each package, with the folder that it goes into."""
+
+
+@dataclass
+class Export:
+    """All that goes into a package."""
+
+    run: RunFolder
+    view: RunView
+    model_spec: ModelSpec
+    renderer: Renderer
+    weights: Weights
+    adapter: Tensor
+    progress: Progress
+    precision: str
+
+    def save(self, folder: Path, layout: Layout, with_front_card: bool) -> None:
+        require_exportable(self.model_spec, self.renderer, self.weights, merged=MERGED in layout)
+        for package, place in layout.items():
+            self._save_package(package, folder / place)
+        if with_front_card and not (folder / CARD).exists():
+            shutil.copyfile(folder / next(iter(layout.values())) / CARD, folder / CARD)
+
+    def _save_package(self, package: str, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if package == MERGED:
+            save_merged(self.model_spec, self.renderer, self.weights, self.adapter, self.precision, folder)
+        else:
+            save_adapter(self.model_spec, self.adapter, folder)
+            save_base_config(self.model_spec, folder)
+            save_tokenizer(self.model_spec, self.renderer, self.weights, folder)
+        for name, source in own_tokenizer.files(self.run).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+        for warning in serving_warnings(self.model_spec, package == MERGED):
+            console.warn(warning)
+        text = card.render(
+            self.view, self.model_spec, self.renderer, package == MERGED, self.precision, self.progress.finished
+        )
+        (folder / CARD).write_text(text, encoding="utf-8")
+        write_json(folder / EXPORT_MARKER, {"format_version": FORMAT_VERSION, **asdict(self.progress)})
+
+    def write(self, target: RunFolder, layout: Layout, key: str = "output_dir", with_front_card: bool = False) -> None:
+        """Put the packages into `target`, instead of what an earlier export left there."""
+        places = list(layout.values())
+        markers = [posixpath.join(place, EXPORT_MARKER) for place in places]
+        # A folder that is not a run's holds one export, whatever its layout was.
+        prefixes = tuple(f"{place}/" for place in places) if (target.path / RUN).exists() else ""
+        earlier = [name for name in target.ledger() if name.startswith(prefixes)]
+        require_replaceable(target, places, key)
+        with target.writing(last=markers, key=key) as scratch:
+            self.save(scratch, layout, with_front_card and not target.changed([CARD]))
+            # Another precision may need fewer files, and a stale one would be loaded with the new.
+            stale = [name for name in earlier if not (scratch / name).exists()]
+            target.require_unchanged(_outdated_settings(target, scratch, earlier), key)
+            self._leave_possibly_edited(target, scratch, earlier)
+            target.leave_changed(scratch)
+            target.require_unchanged(_names_in(scratch), key)
+            target.remove([*markers, *stale], first=markers)
+
+    def _leave_possibly_edited(self, target: RunFolder, scratch: Path, earlier: list[str]) -> None:
+        """Where the list has no digests an edit cannot be seen, so what people edit stays while it is of this step."""
+        ledger = target.ledger()
+        for name in earlier:
+            path = target.path / name
+            unknown = ledger[name] is None and path.name in EDITABLE and path.is_file()
+            if unknown and trained_steps(path.parent) in (None, self.progress.trained_steps):
+                (scratch / name).unlink(missing_ok=True)
+
+
+def _outdated_settings(target: RunFolder, scratch: Path, earlier: list[str]) -> list[str]:
+    """Of an earlier export's files, those that the new one in `scratch` changes or drops: an edit would misread it."""
+    ledger = target.ledger()
+
+    def is_the_same(name: str) -> bool:
+        return (scratch / name).is_file() and digest_files([scratch / name]) in (ledger[name] or ())
+
+    return [name for name in earlier if is_setting(name) and not is_the_same(name)]
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

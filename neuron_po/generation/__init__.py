@@ -1,0 +1,1 @@
+"""Answers that a model writes, here or through a server."""

@@ -1,1 +1,0 @@
-"""Whether a model got better: figures with intervals, verdicts, and drawing answers for another round."""

@@ -1,0 +1,1 @@
+"""The one way from a job or a run to a model on its device."""

@@ -1,0 +1,67 @@
+"""A model's config.json."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig
+
+from neuron_po.errors import Refused, first_line
+from neuron_po.files import read_json
+from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions, lost_before_5
+from neuron_po.model.weights.files import CONFIG, local_file
+
+BEFORE_5 = transformers.__version__.startswith("4.")
+
+
+def load_config(source: str) -> Any:
+    settings = stored_settings(source)
+    if BEFORE_5 and (lost := lost_before_5(settings)):
+        raise Refused(
+            f"model: {source} has {lost}, which transformers {transformers.__version__} cannot honour. "
+            "It needs transformers 5."
+        )
+    quantized = settings.get("quantization_config") or {}
+    if (method := quantized.get("quant_method", "bitsandbytes")) not in ("bitsandbytes", "mxfp4"):
+        raise Refused(
+            f"model: {source} is quantized with {method}, which is not supported. Use the full-precision checkpoint, "
+            "with quantization=nf4 or int8 to keep it small."
+        )
+    try:
+        config = _parsed(for_both_versions(settings))
+    except Exception as error:  # a configuration's own checks raise all kinds
+        raise Refused(f"model: {source} cannot be loaded: {first_line(error)}") from None
+    config.name_or_path = source
+    if settings.get("text_config") and hasattr(text := config.get_text_config(decoder=True), TIED):
+        # Where the file is silent, 5 calls a Mistral 3 tied, and unties it only once it has read the weights.
+        setattr(config, TIED, getattr(text, TIED))
+    return config
+
+
+def stored_settings(source: str) -> Settings:
+    path = local_file(source, CONFIG)
+    if path is None:
+        is_adapter = local_file(source, "adapter_config.json", optional=True)
+        hint = " It is an adapter: give it as `adapter`." if is_adapter else ""
+        raise Refused(f"model: there is no {CONFIG} in {source}.{hint}")
+    return read_settings(path, "model")
+
+
+def read_settings(path: Path, key: str) -> Settings:
+    """A JSON object. `key` is the job's key that led to the file."""
+    try:
+        settings = read_json(path)
+    except ValueError as error:
+        raise Refused(f"{key}: {path} is not valid JSON ({error}).") from None
+    if not isinstance(settings, dict):
+        raise Refused(f"{key}: {path} does not hold a JSON object.")
+    return settings
+
+
+def _parsed(settings: Settings) -> Any:
+    # Through a file, since only `from_pretrained` knows that, say, a Mistral with `layer_types` is a Ministral.
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / CONFIG).write_text(json.dumps(settings), encoding="utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,89 @@
+"""Frozen weights that stay 4 or 8 bits wide on the device, and are widened for each product, forward and backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from neuron_po.backends.eager import Backend
+from neuron_po.model.weights.codes import INT8_STEP, Coded
+
+
+class QuantizedWeight:
+    """One matrix [out, in], or one for each expert. With `inputs_first` they are [in, out]."""
+
+    def __init__(self, coded: Coded, backend: Backend, inputs_first: bool = False) -> None:
+        self.backend, self.inputs_first = backend, inputs_first
+        self.columns, self.dtype = coded.codes.shape[-1], coded.dtype
+        codes = coded.codes
+        if coded.levels is not None:
+            # A byte holds a column of the left half and one of the right, so that unpacking interleaves nothing.
+            left, right = pad(codes, (0, self.columns % 2)).chunk(2, -1)
+            codes = left * 16 + right
+        self.codes, self.scales = backend.put(codes.contiguous()), backend.put(coded.scales.contiguous())
+        self.levels = None if coded.levels is None else backend.put(coded.levels)
+
+    def times(self, hidden: Tensor, expert: Tensor | None = None) -> Tensor:
+        """[..., in] -> [..., out]. With `expert` [blocks], each of [blocks, block, in] by its own expert's matrix."""
+        return _Product.apply(hidden, expert, self)
+
+    def matrix(self, codes: Tensor, scales: Tensor, expert: Tensor | None) -> Tensor:
+        """[..., in, out], in the backend's precision."""
+        if expert is not None:
+            codes, scales = codes.index_select(0, expert), scales.index_select(0, expert)
+        values = codes.float() if self.levels is None else self._levels_of(codes, self.levels)
+        values = (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+        if self.levels is None:
+            values = values * INT8_STEP
+        values = values.to(self.dtype).to(self.backend.dtype)
+        return values if self.inputs_first else values.transpose(-1, -2)
+
+    def _levels_of(self, pairs: Tensor, levels: Tensor) -> Tensor:
+        if self.backend.gathers_cheaply:
+            codes = torch.cat([pairs >> 4, pairs & 15], -1)[..., : self.columns].int()
+            return levels.index_select(0, codes.flatten()).view(codes.shape)
+        left = (pairs.float() / 16).floor()
+        codes = torch.cat([left, pairs.float() - 16 * left], -1)[..., : self.columns]
+        # Each bit of a code, from the lowest, chooses one of every two levels that are left: 15 selects in all.
+        choices = [levels[place : place + 1] for place in range(16)]
+        while len(choices) > 1:
+            higher_bits = (codes / 2).floor()
+            is_odd, codes = codes > 2 * higher_bits, higher_bits
+            choices = [torch.where(is_odd, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0]
+
+
+class _Product(torch.autograd.Function):
+    """Autograd's own product would keep the wide matrix for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, expert: Tensor | None, weight: QuantizedWeight) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(expert)
+        return hidden @ weight.matrix(weight.codes, weight.scales, expert)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight, (expert,) = ctx.weight, ctx.saved_tensors
+        # Without the barrier a compiler sees the forward pass's widening repeated, and keeps its result instead.
+        gradient, codes, scales = weight.backend.barrier(gradient, weight.codes, weight.scales)
+        return gradient @ weight.matrix(codes, scales, expert).transpose(-1, -2), None, None
+
+
+class QuantizedLinear(nn.Module):
+    bias: Tensor | None
+
+    def __init__(self, quantized: QuantizedWeight) -> None:
+        super().__init__()
+        self.quantized = quantized
+        self.register_parameter("bias", None)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that use a layer's weight without calling the layer."""
+        return self.quantized.matrix(self.quantized.codes, self.quantized.scales, None).t()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        product = self.quantized.times(hidden)
+        return product if self.bias is None else product + self.bias

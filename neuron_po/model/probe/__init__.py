@@ -1,0 +1,1 @@
+"""Try a small random copy of a model."""

@@ -1,0 +1,220 @@
+"""`estimate`: the hours and dollars that a job would take on each instance. No weights and no device."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from neuron_po.backends.hardware import CHIPS, find_chip, instance_workers
+from neuron_po.backends.selection import choose_backend
+from neuron_po.data.cutting import LengthLimits
+from neuron_po.data.schedule import Schedule
+from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.distributed.mesh import Layout
+from neuron_po.errors import Refused
+from neuron_po.job import Job, load_job
+from neuron_po.job.schema import MAX_BATCH_TOKENS
+from neuron_po.model.describe.config import load_config
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.planning.prices import price_list
+from neuron_po.planning.setup import Setup, prepare
+from neuron_po.planning.shapes import Needs, cheapest, with_format
+from neuron_po.planning.summary import require_trainable
+from neuron_po.planning.work import Demand, count
+from neuron_po.reports.cost import Spent
+
+# Shapes are compared on so many examples.
+EXAMPLES_FOR_SHAPES = 256
+# How far from its own rate a like run may be.
+MEASURED_SPREAD = 1.15
+
+
+@dataclass(frozen=True)
+class Sizes:
+    examples: int
+    prompt_tokens: int
+    answer_tokens: int
+    eval_examples: int | None = None
+
+
+@dataclass
+class _Subject:
+    """The job and its examples, on no machine in particular."""
+
+    setup: Setup
+    demand: Demand
+    sample: Demand
+    needs: Needs
+    notes: list[str]
+
+
+def estimate(
+    job: Job,
+    source: Sizes | tuple[Any, Any],
+    prices: Mapping[str, float] | float,
+    measured: Spent | None,
+    keeps_shape: bool,
+) -> dict[str, Any]:
+    """`source` is the data's sizes, or the Datasets, if any, that take the place of the job's."""
+    machines = _machines(job, measured)
+    hourly = _hourly(prices, list(machines))
+    first = load_job(job, next(iter(machines.values())))
+    subject = _from_sizes(first, source) if isinstance(source, Sizes) else _from_data(first, *source)
+    options, unfit = [], []
+    for name, placing in machines.items():
+        try:
+            setup = _place(subject, load_job(job, placing), keeps_shape)
+        except Refused as error:
+            unfit.append({"instance": name, "reason": str(error)})
+        else:
+            overrides = list(dict.fromkeys([*placing, *_overrides(job, setup)]))
+            options.append(_option(name, overrides, setup, subject.demand, hourly[name], measured))
+    listed = price_list()
+    return {
+        "model": job.model,
+        "steps": subject.demand.steps,
+        "options": sorted(options, key=lambda option: (option["dollars"], option["hours"])),
+        "does_not_fit": unfit,
+        "rate": {
+            "measured": measured is not None,
+            "share_of_peak": [measured.share_of_peak] * 2 if measured else list(listed.share_of_peak),
+            "source": "the run that --calibrate names" if measured else listed.share_of_peak_source,
+        },
+        "prices_date": listed.prices_date,
+        "notes": subject.notes,
+    }
+
+
+def _machines(job: Job, measured: Spent | None) -> dict[str, list[str]]:
+    """Each machine's name, and the overrides that put the job on it."""
+    if measured and job.precision not in ("auto", measured.work["precision"]):
+        raise Refused(f"--calibrate: the run is in {measured.work['precision']}, and the job in {job.precision}.")
+    if measured and not measured.work["peak"]:
+        work = measured.work
+        same = [f"{key}={work[key]}" for key in ("backend", "precision", "world_size", "tensor_parallel_size")]
+        return {work["backend"]: [*_off(job, work["backend"], "target", "compiler_flags"), *same]}
+    names = [
+        name for chip in CHIPS.values() for name in chip.instances.values() if job.target in ("auto", chip.name, name)
+    ]
+    machines = {}
+    for name in names:
+        chip = find_chip(name)
+        assert chip is not None
+        is_measured = measured is None or find_chip(measured.work["instance"]) == chip
+        if is_measured and (job.target != "auto" or job.backend in ("auto", "cpu", "cuda", chip.backend)):
+            elsewhere = ["backend=auto"] if job.backend not in ("auto", chip.backend) else []
+            machines[name] = [f"target={name}", *elsewhere, *_off(job, chip.backend)]
+            machines[name] += [f"precision={measured.work['precision']}"] if measured else []
+    if not machines:
+        kind = measured.work["instance"] if measured else job.target
+        raise Refused(
+            f"--calibrate: a run on a {kind} says nothing of the chip that the job's target or backend names."
+        )
+    return machines
+
+
+def _off(job: Job, backend: str, *keys: str) -> list[str]:
+    """Overrides that reset `keys`, and whatever `backend` would refuse."""
+    defaults = {"target": "auto", "compiler_flags": [], "replay": False, "compile": "auto"}
+    refused = "compile" if backend == "xla" else "replay"
+    reset = [key for key in keys if getattr(job, key) != defaults[key]] + [refused] * (getattr(job, refused) is True)
+    return [f"{key}={str(defaults[key]).lower()}" for key in reset]
+
+
+def _hourly(given: Mapping[str, float] | float, names: list[str]) -> dict[str, float]:
+    """A machine of one's own costs nothing, unless it is given a price."""
+    if not isinstance(given, Mapping):
+        if names[1:]:
+            raise Refused(f"--price: say whose it is, as {names[0]}={given:g}, or set `target` to one instance.")
+        given = {names[0]: given}
+    listed = {name: price.dollars for name, price in price_list().prices.items()}
+    if unknown := [name for name in given if name not in names and name not in listed]:
+        raise Refused(f"--price: {unknown[0]} is none of {', '.join(names)}.")
+    return dict.fromkeys(names, 0.0) | listed | dict(given)
+
+
+def _from_data(job: Job, train_dataset: Any, eval_dataset: Any) -> _Subject:
+    setup = prepare(job, planning=True, layout=Layout())
+    examples = setup.load_examples(train_dataset, eval_dataset)
+    require_trainable(setup, examples)
+    schedule = Schedule(examples)
+    cut, notes = int(examples.was_cut.sum()), []
+    if cut:
+        notes.append(f"{cut} examples are too long for the job, and count as it cuts or drops them. See `plan`.")
+    demands = Demand.of_data(schedule), Demand.of_data(schedule, EXAMPLES_FOR_SHAPES)
+    return _Subject(setup, *demands, Needs(examples.longest_row(), cut > 0), notes)
+
+
+def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
+    no_tokenizer = Renderer(None, None, wraps_text=False, date="", bos=[], added=[], trained=[], stop_ids=[])
+    setup = prepare(job.model_copy(update={"reference": None}), planning=True, renderer=no_tokenizer, layout=Layout())
+    if job.reference:
+        model = job.reference.model or job.model
+        setup.reference = ModelSpec(model, load_config(model), None, None, None, False, job.quantization)
+        setup.sizer = replace(setup.sizer, reference=setup.reference)
+    limits = LengthLimits.of(job, MAX_BATCH_TOKENS, setup.model_spec.longest_sequence, setup.format.kind)
+    prompts, answers = limits.fit(np.array([sizes.prompt_tokens]), np.full((1, job.answers), sizes.answer_tokens))
+    prompt, lengths = int(prompts[0]), answers[0].tolist()
+    notes = ["Every example is taken to be of the given sizes, and to share nothing with another."]
+    if (prompt, min(lengths)) != (sizes.prompt_tokens, sizes.answer_tokens):
+        notes.append(f"The job's or the model's limits cut a prompt to {prompt} tokens, and an answer to {lengths[0]}.")
+    train, held_out = sizes.examples, sizes.eval_examples or 0
+    if sizes.eval_examples is None and isinstance(job.dataset.eval, float):
+        held_out = min(math.ceil(job.dataset.eval * train), train - 1)
+        train -= held_out
+    elif sizes.eval_examples is None and job.dataset.eval:
+        notes.append("Evaluation is not counted. Give the size of dataset.eval with --eval-examples.")
+    demand = Demand.of_sizes(job, train, held_out, prompt, lengths)
+    return _Subject(setup, demand, demand, Needs(int(limits.needed(prompts, answers)[0]), cuts=False), notes)
+
+
+def _place(subject: _Subject, job: Job, keeps_shape: bool) -> Setup:
+    choice = choose_backend(job, planning=True)
+    if choice.chip and job.world_size == "auto":
+        job = job.model_copy(update={"world_size": instance_workers(job.target)})
+    setup = replace(subject.setup, job=job, choice=choice, sizer=replace(subject.setup.sizer, choice=choice))
+    if choice.chip:
+        return cheapest(setup, subject.needs, subject.sample, keeps_shape)
+    # On the measured run's own machine the job stays as it is, with room for its examples.
+    world, format = cast(int, job.world_size), setup.format
+    rows = max(math.ceil((subject.needs.longest + format.spare_tokens) / format.tokens), format.context_rows)
+    setup.layout = Layout(world, world, cast(int, job.tensor_parallel_size))
+    return with_format(setup, replace(format, context_rows=rows), job.train.gradient_checkpointing)
+
+
+def _option(
+    name: str, overrides: list[str], setup: Setup, demand: Demand, hourly: float, measured: Spent | None
+) -> dict[str, Any]:
+    listed, choice, layout = price_list(), setup.choice, setup.layout
+    flops, nodes = count(setup, demand), layout.world // layout.per_node
+    peak = choice.chip and listed.peak(choice.chip, choice.precision, layout.world)
+    if measured:
+        rate = peak * measured.share_of_peak if peak and measured.share_of_peak else measured.rate
+        rates = [rate * MEASURED_SPREAD, rate / MEASURED_SPREAD]
+    else:
+        rates = [cast(float, peak) * share for share in reversed(listed.share_of_peak)]
+    hours = [flops.total / rate / 3600 for rate in rates]
+    compile_hours = [minutes / 60 if choice.chip else 0.0 for minutes in listed.compile_minutes]
+    return {
+        "instance": name,
+        "nodes": nodes,
+        "overrides": overrides,
+        "memory": asdict(setup.memory) | {"total": setup.memory.total},
+        "flops": flops.total,
+        "flops_by_phase": asdict(flops),
+        "hours": hours,
+        "dollars": [nodes * hourly * each for each in hours],
+        "compile_hours": compile_hours,
+        "compile_dollars": [nodes * hourly * each for each in compile_hours],
+        "dollars_an_hour": hourly,
+    }
+
+
+def _overrides(given: Job, setup: Setup) -> list[str]:
+    job, layout, (rows, tokens) = setup.job, setup.layout, setup.job.shape
+    overrides = [f"world_size={layout.world}", f"tensor_parallel_size={layout.tensor}", f"shape=[{rows},{tokens}]"]
+    if job.context or given.context:
+        overrides.append(f"context={job.context or tokens}")
+    return overrides + ["train.gradient_checkpointing=true"] * job.train.gradient_checkpointing

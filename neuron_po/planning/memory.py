@@ -1,0 +1,67 @@
+"""What a training step needs on one core, estimated from the configuration alone."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from neuron_po.backends.eager import head_block, most_explicit_keys
+from neuron_po.backends.selection import Choice
+from neuron_po.data.pack.format import BatchFormat
+from neuron_po.model.describe.families import mlp_width, norms_per_block
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.network.attention import mean_keys
+from neuron_po.model.network.experts import gathered_weights
+from neuron_po.model.network.sharding import Shard
+from neuron_po.model.weights.quantization import weight_bytes
+
+# float32 weights, gradient and AdamW's two moments, and the gradient of the batch in hand.
+BYTES_PER_TRAINED_NUMBER = 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    weights: int
+    adapter_and_optimizer: int
+    activations: int
+    attention: int
+    head: int
+    earlier_rows: int
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+
+def estimate(model_spec: ModelSpec, choice: Choice, tensor: int, format: BatchFormat, checkpointing: bool) -> Memory:
+    config, shard, tokens = model_spec.config, Shard(model_spec, tensor, 0), math.prod(format.shape)
+    number = 2 if choice.precision == "bfloat16" else 4
+    width, layers = config.hidden_size, config.num_hidden_layers
+    mlp = math.ceil(mlp_width(config) / tensor)
+    heads = (len(shard.heads) + len(shard.kv_heads)) * shard.head_width
+    norms = norms_per_block(config)
+    # What a block keeps for its backward pass: each norm's float32 input and its output, query, key, value and
+    # attention's output, and the MLP's gate, activation, other half and product.
+    block = tokens * (norms * 4 * width + number * (2 * width + 2 * heads + 4 * mlp))
+    if model_spec.dropout:
+        block += tokens * number * 2 * (5 * width + mlp)
+    held = 1 if checkpointing else layers
+    softcap = getattr(config, "attn_logit_softcapping", None)
+    met = mean_keys(format.tokens) if model_spec.takes_forest else format.tokens
+    keys = int(met if softcap else min(met, most_explicit_keys(choice)))
+    # Attention's weights and, on a chip, on XLA or under a soft cap, the scores that they came from.
+    scores = len(shard.heads) * tokens * keys * (number + (4 if choice.name == "xla" or choice.chip or softcap else 0))
+    logits = 0 if model_spec.reward else min(head_block(choice), tokens * len(shard.vocabulary))
+    # Every row's keys and values, and their float32 gradient before and after a batch; then one layer's scores,
+    # weights and their gradients against one earlier row.
+    key_values = format.context_rows * tokens * layers * 2 * len(shard.kv_heads) * shard.head_width
+    earlier_rows = key_values * (number + 8) + len(shard.heads) * tokens * format.tokens * 16
+    return Memory(
+        weights=weight_bytes(shard, number) + number * gathered_weights(config, tokens) // tensor,
+        adapter_and_optimizer=BYTES_PER_TRAINED_NUMBER * model_spec.trainable_count,
+        # One more block's worth, for the gradients on their way back.
+        activations=block * (held + 1) + (layers * tokens * width * number if checkpointing else 0),
+        attention=scores * (held + 1) + tokens * format.tokens * number,
+        head=logits * (8 + number) + tokens * width * 12,
+        earlier_rows=earlier_rows if format.context_rows > 1 else 0,
+    )

@@ -1,0 +1,190 @@
+"""All that follows from a job without its data or weights: backend, tokenizer, model, layout and cache key."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from neuron_po.backends.compilers import Compiler
+from neuron_po.backends.opening import compiler_for
+from neuron_po.backends.selection import Choice, choose_backend
+from neuron_po.cache.key import Record
+from neuron_po.data.cutting import LengthLimits
+from neuron_po.data.examples import Examples, load_examples
+from neuron_po.data.pack.format import BatchFormat
+from neuron_po.data.pack.packing import Packer
+from neuron_po.data.tokenize.renderer import Renderer, load_renderer
+from neuron_po.distributed.mesh import Layout
+from neuron_po.engine.loss import traced_loss
+from neuron_po.engine.spec import EngineSpec
+from neuron_po.errors import Refused
+from neuron_po.job import Job
+from neuron_po.model.describe.config import load_config
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.peft_files import adapter_folder, tokenizer_source
+from neuron_po.model.probe.operators import lacking_on_neuron
+from neuron_po.planning.layout import Sizer, choose_layout
+from neuron_po.planning.memory import Memory
+
+
+@dataclass
+class RunConstants:
+    """What a run settled when it began, and holds to when it resumes."""
+
+    date: str
+    precision: str
+    row: int
+    """The tokens that each of its examples was cut to."""
+
+
+@dataclass
+class Setup:
+    job: Job
+    choice: Choice
+    renderer: Renderer
+    model_spec: ModelSpec
+    reference: ModelSpec | None
+    sizer: Sizer
+    layout: Layout
+    compiler: Compiler | None
+    kept: RunConstants
+
+    @property
+    def format(self) -> BatchFormat:
+        return self.sizer.format
+
+    @property
+    def memory(self) -> Memory:
+        return self.sizer.memory(self.layout)
+
+    @property
+    def packer(self) -> Packer:
+        """As it packs fixed shapes."""
+        return Packer(self.format, self.job.packing, self.layout.data)
+
+    @property
+    def router_coefficient(self) -> float:
+        return _router_coefficient(self.job, self.model_spec)
+
+    @property
+    def cannot_chain_rows(self) -> str | None:
+        """Why an example must fit one row."""
+        if self.choice.compile:
+            return "torch.compile cannot hand keys and values from row to row; set compile=false"
+        for model in filter(None, (self.model_spec, self.reference)):
+            if self.format.kind != "trees" or not model.takes_forest:
+                return f"a {model.config.model_type} model cannot attend to earlier rows; use a longer `shape`"
+        return None
+
+    def spec(self, model_spec: ModelSpec, trains: bool) -> EngineSpec:
+        """`model_spec` is the policy's or the reference's."""
+        job = self.job
+        return EngineSpec(
+            model_spec=model_spec,
+            choice=self.choice,
+            layout=self.layout,
+            format=self.sizer.format_of(model_spec),
+            loss=traced_loss(job.type, job.objective),
+            trains=trains,
+            gradient_checkpointing=job.train.gradient_checkpointing,
+            model_dropout=not job.train.disable_dropout,
+            balances_routers=model_spec is self.model_spec and self.router_coefficient > 0,
+            replay=job.replays and self.choice.name == "xla",
+        )
+
+    def require_neurons_operators(self) -> None:
+        """Before anything is compiled for a chip."""
+        for model in filter(None, (self.model_spec, self.reference)):
+            if self.choice.chip and self.choice.compiles and (lacking := lacking_on_neuron(model)):
+                raise model.refusal(f"Neuron lacks its {', '.join(lacking)}, so it runs only on cpu and cuda")
+
+    def load_examples(self, train: Any = None, evaluation: Any = None) -> Examples:
+        limits = LengthLimits.of(self.job, self.kept.row, self.model_spec.longest_sequence, self.format.kind)
+        return load_examples(self.job, self.renderer, limits, train, evaluation)
+
+    def record(self) -> Record | None:
+        """What the cache key is a hash of; None where nothing is compiled."""
+        if self.compiler is None:
+            return None
+        neuron = self.compiler.identity() | self.spec(self.model_spec, trains=True).record() | {"reference": None}
+        if self.reference:
+            neuron["reference"] = self.reference.public_config() | self.spec(self.reference, False).adapter_record()
+        return self.model_spec.public_config() | {"neuron": neuron}
+
+
+def prepare(
+    job: Job,
+    kept: RunConstants | None = None,
+    planning: bool = False,
+    renderer: Renderer | None = None,
+    layout: Layout | None = None,
+) -> Setup:
+    """A `layout` is taken as given, whether or not the job fits it."""
+    choice = choose_backend(job, planning)
+    if kept and job.precision == "auto":
+        choice = replace(choice, precision=kept.precision)
+    today = kept.date if kept else date.today().isoformat()
+    renderer, model_spec = describe_model(job, today, renderer)
+    reference = _describe_reference(job, renderer) if job.reference else None
+    if reference and reference.stock_config.is_encoder_decoder != model_spec.stock_config.is_encoder_decoder:
+        raise Refused("reference: only one of it and the model has an encoder, so their scores cannot be compared.")
+    format = batch_format(job, model_spec)
+    kept = kept or RunConstants(today, choice.precision, format.example_tokens)
+    sizer = Sizer(choice, model_spec, reference, format, job.train.gradient_checkpointing)
+    layout = layout or choose_layout(job, sizer)
+    setup = Setup(job, choice, renderer, model_spec, reference, sizer, layout, compiler_for(job, choice), kept)
+    if format.context_rows > 1 and (reason := setup.cannot_chain_rows):
+        raise Refused(f"context: {reason}.")
+    setup.require_neurons_operators()
+    return setup
+
+
+def batch_format(job: Job, model_spec: ModelSpec) -> BatchFormat:
+    rows, tokens = job.shape
+    return BatchFormat(
+        rows,
+        tokens,
+        answers=job.answers,
+        context_rows=(job.context or tokens) // tokens,
+        kind=model_spec.packing_mode.rows,
+        reads_last_token=model_spec.reward,
+        keeps_last_token=_router_coefficient(job, model_spec) > 0,
+    )
+
+
+def _router_coefficient(job: Job, model_spec: ModelSpec) -> float:
+    given, own = job.loss.router_aux_loss_coef, model_spec.router_aux_loss_coef
+    if given and own is None:
+        raise Refused(
+            f"loss.router_aux_loss_coef: a {model_spec.config.model_type} model has no load-balancing loss; remove it."
+        )
+    # As in TRL, a reward model has none unless it is asked for.
+    return given if given is not None else own if own and not model_spec.reward else 0.0
+
+
+def describe_model(job: Job, today: str, renderer: Renderer | None = None) -> tuple[Renderer, ModelSpec]:
+    config = load_config(job.model)
+    adapter = adapter_folder(job.adapter) if job.adapter else None
+    renderer = renderer or load_renderer(job, tokenizer_source(job.model, adapter), today)
+    renderer = replace(renderer, for_encoder=config.is_encoder_decoder)
+    return renderer, ModelSpec(
+        job.model, config, adapter, job.lora, renderer, job.objective.is_reward_model, job.quantization
+    )
+
+
+def _describe_reference(job: Job, renderer: Renderer) -> ModelSpec:
+    assert job.reference is not None
+    model = job.reference.model or job.model
+    config = load_config(model)
+    adapter = adapter_folder(job.reference.adapter) if job.reference.adapter else None
+    its_own = load_renderer(
+        Job(type=job.type, model=model), tokenizer_source(model, adapter), renderer.date
+    ).tokenizer.get_vocab()
+    ours = renderer.tokenizer.get_vocab()
+    lacking = sorted(number for token, number in ours.items() if token not in its_own)
+    clashes = any(its_own.get(token, number) != number for token, number in ours.items())
+    if clashes or not set(lacking) <= set(renderer.tokenizer.added_tokens_decoder) - set(its_own.values()):
+        raise Refused(
+            f"reference: {model} has another vocabulary than {job.model}, so their scores cannot be compared."
+        )
+    tokens = replace(renderer, added=lacking, trained=lacking)
+    return ModelSpec(model, config, adapter, None, tokens, reward=False, quantization=job.quantization)
