@@ -13,10 +13,11 @@ from neuron_po.data.pack.paths import Path, paths_of, trie_size
 
 # Examples packed together for each rank, where no step sets the number.
 WINDOW = 512
+
 # A relative saves, beyond the opening that all share, at least this share of the tokens that it adds.
 RELATIVE_SHARE = 0.25
 # Examples that are weighed against one another. A fixed number keeps the time in proportion to the tokens.
-WINDOW = 128
+WEIGHED_TOGETHER = 128
 
 
 @dataclass
@@ -122,11 +123,11 @@ def pack(items: list[Item], limits: Limits) -> list[Bin]:
     items = sorted(items, key=lambda item: item.opening.sort_key)
     bins: list[Bin] = []
     carried: list[Item] = []
-    for start in range(0, len(items), WINDOW):
-        window = Window(carried + items[start : start + WINDOW], limits)
+    for start in range(0, len(items), WEIGHED_TOGETHER):
+        window = Window(carried + items[start : start + WEIGHED_TOGETHER], limits)
         # Neither way of filling always wins.
         packed = min(window.bins(exactly=False), window.bins(exactly=True), key=len)
-        if start + WINDOW < len(items):
+        if start + WEIGHED_TOGETHER < len(items):
             packed.sort(key=lambda one: -one.tokens)
             again = set(packed.pop().members)
             carried = [item for item in window.items if item.index in again]
