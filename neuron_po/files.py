@@ -14,6 +14,7 @@ import xxhash
 from neuron_po.errors import Refused
 
 FORMAT_VERSION = 1
+"""Of every stored file that has no version of its own."""
 
 
 def home() -> Path:
@@ -94,11 +95,11 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def check_version(stored: dict[str, Any], name: object) -> None:
+def check_version(stored: dict[str, Any], name: object, newest: int = FORMAT_VERSION) -> None:
     version = int(stored["format_version"])
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise Refused(
-            f"{name} has format_version {version}, and this neuron-po reads up to {FORMAT_VERSION}. Upgrade neuron-po."
+            f"{name} has format_version {version}, and this neuron-po reads up to {newest}. Upgrade neuron-po."
         )
 
 

@@ -36,6 +36,7 @@ class RunRecord:
         try:
             stored = read_json(folder / RUN)
             check_version(stored, folder / RUN)
+            stored["kept"] = dict.fromkeys(("row", "max_example_tokens"), stored["kept"].get("row")) | stored["kept"]
             record = cls.from_dict(stored)
             if not {"model", "adapter", "dataset.train"} <= record.identity.keys():
                 raise ValueError("the identity lacks its digests")
