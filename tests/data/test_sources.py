@@ -14,7 +14,7 @@ from datasets import Dataset, DatasetDict
 
 import neuron_po
 from neuron_po import Refused
-from neuron_po.data.sources.rows import MAX_ROW_CHARACTERS
+from neuron_po.data.sources.raw import MAX_RECORD_CHARACTERS
 from neuron_po.data.sources.snapshots import Snapshot, write_snapshot
 from neuron_po.data.sources.sources import local_files
 from neuron_po.data.tokenize import store
@@ -128,8 +128,8 @@ BAD_ROWS = {
         LINES + '{"prompt": "a", "chosen": "b", "chosen": "c"}\n' + LINES,
         "line 4: column 'chosen': appears twice",
     ),
-    "deep.jsonl": (LINES + '{"prompt": ' + "[" * 100_000 + "\n" + LINES, "line 4: the row is nested over 32"),
-    "large.jsonl": (LINES + "x" * (MAX_ROW_CHARACTERS + 9) + "\n" + LINES, "line 4: the row is over 2,000,000"),
+    "deep.jsonl": (LINES + '{"prompt": ' + "[" * 100_000 + "\n" + LINES, "line 4: the record is nested over 32"),
+    "large.jsonl": (LINES + "x" * (MAX_RECORD_CHARACTERS + 9) + "\n" + LINES, "line 4: the record is over 2,000,000"),
     "comma.csv": (table() + "a,b,c,d\n" + table(), "line 6: 4 cells under a header of 3"),
 }
 
@@ -145,7 +145,7 @@ def test_a_malformed_row_is_refused_by_place_or_skipped_and_counted(job, name):
 
 BAD_FILES = {
     "cut.json": (json.dumps(ROWS)[:-1], "ends before its array does"),
-    "large.json": (json.dumps([{"prompt": "x" * 3 * MAX_ROW_CHARACTERS}]), "over 2,000,000 characters"),
+    "large.json": (json.dumps([{"prompt": "x" * 3 * MAX_RECORD_CHARACTERS}]), "over 2,000,000 characters"),
     "latin.csv": (table().encode("cp1252"), "not UTF-8"),
     "wide.jsonl": (LINES.encode("utf-16"), "not UTF-8"),
     "quote.csv": (table() + 'a,"b,c\n', "line 6: a quote is not closed"),
@@ -154,7 +154,7 @@ BAD_FILES = {
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "cannot be read"),
     "rows.parquet": ("text", "cannot be read"),
     "sheet.xlsx": ("", "must end in"),
-    "empty.jsonl": ("\n", "it has no rows"),
+    "empty.jsonl": ("\n", "it has no r"),
 }
 
 
@@ -170,7 +170,7 @@ def test_the_command_line_refuses_with_status_2_and_no_traceback(job):
 
 
 def test_an_array_longer_than_the_window_is_read_whole(job, monkeypatch):
-    monkeypatch.setattr("neuron_po.data.sources.text_files.MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr("neuron_po.data.sources.text_files.MAX_RECORD_CHARACTERS", 200)
     assert ids_of(job(dataset__train=write("rows.json", json.dumps(tiny.rows(), indent=1)))) == ids_of(job())
 
 

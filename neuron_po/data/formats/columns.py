@@ -7,7 +7,7 @@ from neuron_po.data.formats.notes import Notes, Origin, matters
 from neuron_po.data.formats.remedies import column_remedy
 from neuron_po.data.formats.turns import Content, as_content
 from neuron_po.data.formats.values import decoded
-from neuron_po.data.sources.rows import BadRow, Row, check_limits, column_key, is_blank
+from neuron_po.data.sources.raw import BadRecord, RawRecord, check_limits, column_key, is_blank
 from neuron_po.errors import Refused
 from neuron_po.job.data import Data
 
@@ -65,7 +65,7 @@ def known_columns(data: Data) -> set[str]:
     return usual | _NUMBERED | {*given, *(name.partition(".")[0] for name in given)}
 
 
-def column_value(row: Row, name: str) -> Any:
+def column_value(row: RawRecord, name: str) -> Any:
     """A column by any spelling, or a dotted path into one. None where the row has nothing there."""
     return Columns(row, {}).get(column_key(name))
 
@@ -73,8 +73,8 @@ def column_value(row: Row, name: str) -> Any:
 class Columns:
     """One row's values by role. It records what was read, so that the rest can be named."""
 
-    def __init__(self, row: Row, mapping: dict[Any, str | None]) -> None:
-        if isinstance(row.content, BadRow):
+    def __init__(self, row: RawRecord, mapping: dict[Any, str | None]) -> None:
+        if isinstance(row.content, BadRecord):
             raise row.content
         self.row, self.content, self.notes = row, row.content, Notes()
         self.values: dict[str, Any] = {}
@@ -138,7 +138,7 @@ class Columns:
         choices = "".join(f"\n  dataset.columns: {{{line}}}" for line in lines)
         return Refused(f"{self.row.where}: the columns can be read in {len(readings)} ways. Choose one:{choices}")
 
-    def missing(self, role: str) -> BadRow:
+    def missing(self, role: str) -> BadRecord:
         has = f"is missing or null. The row has: {', '.join(list(self.values)[:COLUMNS_LISTED])}"
         if role in ("chosen", "rejected"):
             remedy = (
@@ -147,7 +147,7 @@ class Columns:
             )
         else:
             remedy = f"If another column holds it, set dataset.columns: {{{role}: NAME}}"
-        return BadRow(f"{has}. {remedy}", self.mapping.get(role) or NAMES[role][0][0])
+        return BadRecord(f"{has}. {remedy}", self.mapping.get(role) or NAMES[role][0][0])
 
     def origin(self, name: str) -> Origin:
         column, dot, path = name.partition(".")
@@ -159,15 +159,15 @@ class Columns:
         if name is None:
             raise self.missing(role)
         if name.partition(".")[0] in self._repeated:
-            raise BadRow("appears twice, in two spellings", name)
+            raise BadRecord("appears twice, in two spellings", name)
         self.used[role] = name
         self.consumed.add(name)
         value = self.get(name)
         try:
             check_limits(value)
             return convert(value, self.origin(name))
-        except BadRow as error:
-            raise BadRow(str(error), name) from None
+        except BadRecord as error:
+            raise BadRecord(str(error), name) from None
 
     def optional(self, role: str, convert: Callable[[Any, Origin], T]) -> T | None:
         """A blank cell is no value."""

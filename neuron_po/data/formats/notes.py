@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from neuron_po.data.sources.rows import is_blank
+from neuron_po.data.sources.raw import is_blank
 
 MARKS_TRAINING = {
     *("weight", "weights", "mask", "masks", "masked", "loss", "train", "trainable"),

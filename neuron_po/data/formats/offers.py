@@ -11,7 +11,7 @@ from neuron_po.data.formats.prompt_columns import read_conversation, read_prompt
 from neuron_po.data.formats.records import Answer
 from neuron_po.data.formats.turns import ASSISTANT, TOOL, Content
 from neuron_po.data.formats.values import decoded, spelling
-from neuron_po.data.sources.rows import BadRow, is_blank
+from neuron_po.data.sources.raw import BadRecord, is_blank
 from neuron_po.job import Job
 from neuron_po.job.data import RANKING_ROLES
 
@@ -109,9 +109,9 @@ class Offers:
         if not columns.find("rejected") and (columns.find("response") or columns.find("messages")):
             if columns.find("label") or columns.find("score"):
                 hint = "For labelled answers, set type: kto; for scored ones, type: reward and loss.type: regression"
-                raise BadRow(f"is missing or null. {hint}", "rejected")
+                raise BadRecord(f"is missing or null. {hint}", "rejected")
             if not columns.find("chosen"):
-                raise BadRow("is missing or null: the row has one answer. To imitate it, set type: sft", "rejected")
+                raise BadRecord("is missing or null: the row has one answer. To imitate it, set type: sft", "rejected")
         if not columns.find("chosen") and "chosen" not in self.mapped and columns.find("rejected"):
             # ms-swift: the conversation, or `response`, holds the chosen answer.
             turns = read_conversation(columns) if columns.find("messages") else []
@@ -169,7 +169,7 @@ class Offers:
             ):
                 return RawExample(None, [Answer(renderer, "tgt")])
         if not _has_text_response(columns) and (name := rankings.listed_column(columns)) and response in (name, None):
-            raise BadRow("lists several answers, and this objective takes one. To rank them, set type: dpo", name)
+            raise BadRecord("lists several answers, and this objective takes one. To rank them, set type: dpo", name)
         answer = _response(columns)
         prompt = read_prompt(columns, options, self.input_joint)
         if prompt is None and isinstance(answer.content, str):
@@ -197,7 +197,7 @@ def _refuse_listed_turns(answers: list[Answer]) -> None:
     """Lists of strings that open alike are a conversation each, and not several answers."""
     chosen, rejected = ([answer for answer in answers if answer.rank == rank] for rank in (0, 1))
     if chosen[1:] and rejected[1:] and chosen[0].content == rejected[0].content:
-        raise BadRow(
+        raise BadRecord(
             "is a list of texts that opens as the rejected one does. If they are turns, give each its role, "
             'as in {"role": "user", "content": "Hi"}',
             chosen[0].column,
@@ -239,7 +239,7 @@ def _mark_unfinished(columns: Columns, offer: RawExample) -> None:
     reasons = given if isinstance(given, list) else [given]
     if len(reasons) <= max(answer.place for answer in offer.answers):
         if isinstance(given, list) or "finish_reason" in columns.mapping:
-            raise BadRow("needs one reason for each answer", name)
+            raise BadRecord("needs one reason for each answer", name)
         return  # One reason beside several answers does not say whose it is.
     columns.read("finish_reason", lambda value, _: value, name)
     for answer in offer.answers:

@@ -6,7 +6,7 @@ from typing import Any
 from neuron_po.data.formats.columns import Columns
 from neuron_po.data.formats.notes import DECIDES, name_words
 from neuron_po.data.formats.values import as_number, decoded
-from neuron_po.data.sources.rows import BadRow, column_key, is_blank
+from neuron_po.data.sources.raw import BadRecord, column_key, is_blank
 from neuron_po.errors import Refused
 
 # A list under these names is best first by custom. Generations and candidates come in no order.
@@ -74,6 +74,6 @@ def _is_number(item: Any) -> bool:
     """Or a flag, or a number that is missing."""
     try:
         as_number(item)
-    except BadRow:
+    except BadRecord:
         return is_blank(item) or isinstance(item, bool)
     return True

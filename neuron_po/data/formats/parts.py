@@ -7,7 +7,7 @@ from typing import Any
 from neuron_po.data.formats.notes import Origin
 from neuron_po.data.formats.tools import Call, as_calls
 from neuron_po.data.formats.values import checked_text
-from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.sources.raw import BadRecord
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _REASONING_TYPES = ("reasoning", "thinking")
@@ -109,5 +109,5 @@ def _payload(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return payload
 
 
-def _not_text(value: Any) -> BadRow:
-    return BadRow(f"only text can be trained on, not {value!r:.60}")
+def _not_text(value: Any) -> BadRecord:
+    return BadRecord(f"only text can be trained on, not {value!r:.60}")

@@ -11,7 +11,7 @@ from neuron_po.data.formats.records import Record
 from neuron_po.data.formats.tools import as_tools
 from neuron_po.data.formats.turns import ASSISTANT, USER, Content, Turn, as_turns, looks_like_turns
 from neuron_po.data.formats.values import checked_text, decoded
-from neuron_po.data.sources.rows import BadRow, is_blank
+from neuron_po.data.sources.raw import BadRecord, is_blank
 
 
 def read_conversation(columns: Columns) -> list[Turn]:
@@ -21,7 +21,7 @@ def read_conversation(columns: Columns) -> list[Turn]:
 def _conversation(value: Any, origin: Origin) -> list[Turn]:
     items = decoded(value)
     if not isinstance(items, list | dict) or not items:
-        raise BadRow("needs a list of turns")
+        raise BadRecord("needs a list of turns")
     return as_turns(items, origin)
 
 
@@ -56,7 +56,7 @@ def _input(columns: Columns, prompt_column: str, prompt: str) -> str | None:
         return None
     if looks_like_turns(value):
         remedy = "set dataset.columns: {prompt: input, system: instruction}"
-        raise BadRow(f"holds turns, which cannot be joined to the instruction. If they follow it, {remedy}", "input")
+        raise BadRecord(f"holds turns, which cannot be joined to the instruction. If they follow it, {remedy}", "input")
     if prompt_column != "instruction" and value in prompt:
         columns.consumed.add("input")
         return None
@@ -70,7 +70,7 @@ def _sources_and_targets(columns: Columns) -> list[Turn] | None:
     asked = columns.read("prompt", _texts, "src")
     answered = columns.read("history", _texts, "tgt") if "tgt" in columns.values else []
     if len(asked) - len(answered) not in (0, 1):
-        raise BadRow("needs as many turns as `tgt`, or one more", "src")
+        raise BadRecord("needs as many turns as `tgt`, or one more", "src")
     return alternating(
         [text for pair in zip_longest(asked, answered) for text in pair if text is not None], USER, "src"
     )
@@ -138,7 +138,7 @@ def add_context(columns: Columns, record: Record, input_joint: str, is_transcrip
         return
     fits = not is_transcript and (record.is_plain or bool(users))
     if "context" in columns.mapping and not fits:
-        raise BadRow("cannot be added to a prompt that is a transcript, or has no user turn", name)
+        raise BadRecord("cannot be added to a prompt that is a transcript, or has no user turn", name)
     if "context" not in columns.mapping and not (fits and are_texts and "prompt" in columns.used):
         remedy = f"To put it before the prompt's question, set dataset.columns: {{context: {name}}}"
         columns.dismiss(name, remedy if fits and are_texts else "Write it into the prompt if it should count")

@@ -10,7 +10,7 @@ from neuron_po.data.formats.prompt_columns import alternating
 from neuron_po.data.formats.records import Answer
 from neuron_po.data.formats.turns import ASSISTANT, Content, as_content, as_turns, looks_like_turns
 from neuron_po.data.formats.values import as_number, decoded
-from neuron_po.data.sources.rows import MAX_TURNS, BadRow, column_key, is_blank
+from neuron_po.data.sources.raw import MAX_TURNS, BadRecord, column_key, is_blank
 
 _TEXT_KEYS = ("response", "completion", "answer", "output", "generation", "text", "content", "message", "messages")
 _SCORE_KEYS = ("score", "overall_score", "reward", "rating")
@@ -49,7 +49,7 @@ def count_listed(columns: Columns, name: str) -> int:
 def _items(columns: Columns, name: str) -> list[Any]:
     items = decoded(columns.get(name))
     if not isinstance(items, list) or len(items) > MAX_TURNS:
-        raise BadRow(f"needs a list of up to {MAX_TURNS} answers", name)
+        raise BadRecord(f"needs a list of up to {MAX_TURNS} answers", name)
     return items
 
 
@@ -105,14 +105,14 @@ def _order_column(columns: Columns, name: str, items: list[Any]) -> tuple[str, s
                 return role, column
     for role in ("scores", "ranks"):
         if columns.is_null(role) or columns.find(role):
-            raise BadRow(f"needs a list of {len(items)} numbers, one for each answer", columns.find(role) or role)
+            raise BadRecord(f"needs a list of {len(items)} numbers, one for each answer", columns.find(role) or role)
     return None
 
 
 def _numbers(value: Any, count: int) -> list[float | None]:
     items = decoded(value)
     if not isinstance(items, list) or len(items) != count:
-        raise BadRow(f"needs a list of {count} numbers, one for each answer")
+        raise BadRecord(f"needs a list of {count} numbers, one for each answer")
     return [None if is_blank(item) else as_number(item) for item in items]
 
 
@@ -126,7 +126,7 @@ def _content(item: Any, origin: Origin, read_apart: str | None = None) -> Conten
             spelled = {column_key(key): key for key in item}
             text_key = next((spelled[key] for key in _TEXT_KEYS if key in spelled), None)
             if text_key is None:
-                raise BadRow(f"an answer has no text; its keys are {', '.join(item)}")
+                raise BadRecord(f"an answer has no text; its keys are {', '.join(item)}")
             for key, value in item.items():
                 if key != text_key and not is_blank(value):
                     origin.notes.leave_out(f"{origin.column}.{key}")
@@ -146,7 +146,7 @@ def read_side(columns: Columns, role: str, name: str | None = None) -> list[Answ
     if isinstance(content, str) or len(content) < 2 or any(turn.role != ASSISTANT or turn.calls for turn in content):
         return [Answer(content, column)]
     if role == "chosen":
-        raise BadRow(
+        raise BadRecord(
             "holds assistant turns one after another, which could be one answer or several. "
             "Join them into one turn, or make each a list of its own",
             name,
@@ -165,7 +165,7 @@ def as_candidates(turns: list[Any], origin: Origin) -> tuple[Content, list[Answe
     listed = [one for one in candidates if isinstance(one, dict)] if isinstance(candidates, list) else []
     by_label = {column_key(str(one.get("preferenceLabel"))): one for one in listed}
     if len(listed) != 2 or set(by_label) != {"preferred", "non_preferred"}:
-        raise BadRow("candidates must be one preferred and one non-preferred answer")
+        raise BadRecord("candidates must be one preferred and one non-preferred answer")
     origin.leave_keys("", {key: value for key, value in turns[-1].items() if key not in ("role", "candidates")})
     answers = []
     for rank, label in enumerate(("preferred", "non_preferred")):

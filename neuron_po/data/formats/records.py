@@ -5,7 +5,7 @@ from typing import Any
 
 from neuron_po.data.formats.notes import Notes
 from neuron_po.data.formats.turns import ASSISTANT, SYSTEM_ROLES, TOOL, USER, Content, Turn
-from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.sources.raw import BadRecord
 
 
 @dataclass(slots=True)
@@ -48,14 +48,14 @@ def whole_chats(
     for answer in answers:
         turns = as_chat(answer.content, ASSISTANT, answer.column)
         if not turns:
-            raise BadRow("an answer has no turns", answer.column)
+            raise BadRecord("an answer has no turns", answer.column)
         if _repeats(turns, asked):
             note_dropped_copies(asked, turns, notes)
         else:
             turns = asked + turns
         opening = turns[:1] if turns[0].role in SYSTEM_ROLES else []
         if system and opening and system.text != opening[0].text:
-            raise BadRow("differs from the conversation's own system turn", system.column)
+            raise BadRecord("differs from the conversation's own system turn", system.column)
         own_system = opening or ([system] if system else [])
         chats.append(own_system + history + turns[len(opening) :])
     return chats
@@ -73,7 +73,7 @@ def _repeats(renderer: list[Turn], asked: list[Turn]) -> bool:
     if all((turn.role, turn.text.strip()) in said for turn in asked):
         return True
     if asked[-1].role == USER:
-        raise BadRow(
+        raise BadRecord(
             "the answer is a whole chat that does not hold the row's prompt; remove one of them", asked[-1].column
         )
     return False
@@ -111,7 +111,7 @@ def prompt_length(chats: list[list[Turn]], given: int, every_turn: bool) -> int:
     `given` is how many the row's own prompt has, or 0.
     """
     if not all(renderer[-1].role == ASSISTANT for renderer in chats):
-        raise BadRow("the last turn must be the assistant's")
+        raise BadRecord("the last turn must be the assistant's")
     first, shared = chats[0], 0
     while shared < min(map(len, chats)) - 1 and all(renderer[shared] == first[shared] for renderer in chats[1:]):
         shared += 1
@@ -122,5 +122,5 @@ def prompt_length(chats: list[list[Turn]], given: int, every_turn: bool) -> int:
     else:
         length = given if given in starts and len(chats) == 1 else max(starts, default=0)
     if length == 0:
-        raise BadRow("no prompt comes before the answer" if len(chats) == 1 else "the chats share no prompt")
+        raise BadRecord("no prompt comes before the answer" if len(chats) == 1 else "the chats share no prompt")
     return length

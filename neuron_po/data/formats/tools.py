@@ -7,7 +7,7 @@ from typing import Any
 
 from neuron_po.data.formats.notes import Origin
 from neuron_po.data.formats.values import decoded
-from neuron_po.data.sources.rows import BadRow, is_blank
+from neuron_po.data.sources.raw import BadRecord, is_blank
 
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _ID_KEYS = ("id", "call_id", "toolUseId")
@@ -43,7 +43,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
     value = decoded(value)
     items = [decoded(item) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
-        raise BadRow("a tool or tool call must be a JSON object")
+        raise BadRecord("a tool or tool call must be a JSON object")
     return items
 
 
@@ -53,7 +53,7 @@ def _call(item: dict[str, Any], origin: Origin) -> Call:
     function = {key: value for key, value in nested.items() if value is not None} if isinstance(nested, dict) else outer
     name = function.pop("name", None)
     if not isinstance(name, str) or is_blank(name):
-        raise BadRow("a tool call has no name")
+        raise BadRecord("a tool call has no name")
     arguments: Any = next((function.pop(key) for key in _ARGUMENT_KEYS if key in function), {})
     identity = next((outer.pop(key) for key in _ID_KEYS if key in outer), None)
     if outer.get("type") in _CALL_TYPES:

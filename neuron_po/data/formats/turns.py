@@ -10,7 +10,7 @@ from neuron_po.data.formats.notes import Origin
 from neuron_po.data.formats.parts import Parts, as_parts, result_text, text_of
 from neuron_po.data.formats.tools import Call, as_calls
 from neuron_po.data.formats.values import as_turn_weight, checked_text, decode_cell
-from neuron_po.data.sources.rows import MAX_TURNS, BadRow, column_key, is_blank
+from neuron_po.data.sources.raw import MAX_TURNS, BadRecord, column_key, is_blank
 
 USER, ASSISTANT, SYSTEM, TOOL = "user", "assistant", "system", "tool"
 SYSTEM_ROLES = (SYSTEM, "developer")
@@ -84,7 +84,7 @@ def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
         return checked_text(value)
     if isinstance(value, dict | list):
         return as_turns(value, origin)
-    raise BadRow(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
+    raise BadRecord(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
 
 
 def looks_like_turns(value: Any) -> bool:
@@ -98,11 +98,11 @@ def looks_like_turns(value: Any) -> bool:
 def as_turns(value: Any, origin: Origin) -> list[Turn]:
     items = value if isinstance(value, list) else [value]
     if len(items) > MAX_TURNS:
-        raise BadRow(f"has over {MAX_TURNS} turns, the limit")
+        raise BadRecord(f"has over {MAX_TURNS} turns, the limit")
     turns: list[Turn] = []
     for item in items:
         if not isinstance(item, dict):
-            raise BadRow(f'a turn must be an object, such as {{"role": "user", "content": "Hi"}}, not {item!r:.40}')
+            raise BadRecord(f'a turn must be an object, such as {{"role": "user", "content": "Hi"}}, not {item!r:.40}')
         fields = _Fields(item)
         if fields.key(_EXCHANGE_KEYS[USER]) and not fields.key(_TEXT_KEYS):
             turns += _exchange(fields, origin)
@@ -125,7 +125,7 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
         origin.leave_keys("author.", {key: value for key, value in role.items() if key != "role"})
         role = role.get("role")
     if not isinstance(role, str):
-        raise BadRow(f"a turn has no role; its keys are {', '.join(map(str, keys))}")
+        raise BadRecord(f"a turn has no role; its keys are {', '.join(map(str, keys))}")
     role, content, calls = _role(role), fields.take(_TEXT_KEYS), fields.take(_CALL_KEYS)
     if role in _CALL_ROLES and content is not None:
         parts = Parts(calls=as_calls(content, origin))
@@ -146,7 +146,7 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
     if fields.left:
         _take_keys(turn, fields, origin)
     if content is None and not turn.calls and not turn.reasoning:
-        raise BadRow(f"a turn has no text; its keys are {', '.join(map(str, keys))}")
+        raise BadRecord(f"a turn has no text; its keys are {', '.join(map(str, keys))}")
     turns += [Turn(TOOL, result.text, origin.column, keys=result.keys) for result in parts.results]
     before = turns[-1] if turns else None
     if role in _CALL_ROLES and before and _is_continued_by(before, turn):

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from neuron_po.data.sources.rows import BadRow, ClassName
+from neuron_po.data.sources.raw import BadRecord, ClassName
 from neuron_po.job.data import RESERVED_VARIABLES, Labels
 
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -18,7 +18,7 @@ def checked_text(text: str) -> str:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise BadRow("holds half of a character (a lone surrogate)") from None
+            raise BadRecord("holds half of a character (a lone surrogate)") from None
     return text
 
 
@@ -53,7 +53,9 @@ def as_label(value: Any, labels: Labels | None) -> bool:
             value = value.number
     if spelling(value) not in spellings:
         remedy = "is not in dataset.labels" if labels else "is not true, false, 1 or 0"
-        raise BadRow(f"{value!r:.40} {remedy}. List it under dataset.labels: {{desirable: [...], undesirable: [...]}}")
+        raise BadRecord(
+            f"{value!r:.40} {remedy}. List it under dataset.labels: {{desirable: [...], undesirable: [...]}}"
+        )
     return spellings[spelling(value)]
 
 
@@ -63,7 +65,7 @@ def as_number(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not abs(number) < LARGEST_NUMBER:
-        raise BadRow(f"{value!r:.40} is not a finite number, such as 0.5")
+        raise BadRecord(f"{value!r:.40} is not a finite number, such as 0.5")
     return number
 
 
@@ -71,9 +73,9 @@ def as_weight(value: Any) -> float:
     try:
         if (number := as_number(value)) >= 0:
             return number
-    except BadRow:
+    except BadRecord:
         pass
-    raise BadRow(
+    raise BadRecord(
         f"{value!r:.40} is not a number of 0 or more. If this is not the example's weight in the loss, "
         "set dataset.columns: {weight: null}"
     )
@@ -84,15 +86,15 @@ def as_turn_weight(key: str, value: Any) -> float:
     try:
         if (number := float(_BOOLEANS[word]) if (word := spelling(value)) in _BOOLEANS else as_number(value)) >= 0:
             return number
-    except BadRow:
+    except BadRecord:
         pass
-    raise BadRow(f"a turn's {key} must be 1, 0, true or false, not {value!r:.40}")
+    raise BadRecord(f"a turn's {key} must be 1, 0, true or false, not {value!r:.40}")
 
 
 def as_template_options(value: Any) -> dict[str, Any]:
     options = decoded(value)
     if not isinstance(options, dict):
-        raise BadRow("needs an object of template variables")
+        raise BadRecord("needs an object of template variables")
     if reserved := RESERVED_VARIABLES & options.keys():
-        raise BadRow(f"{min(reserved)} is not a template variable that can be set")
+        raise BadRecord(f"{min(reserved)} is not a template variable that can be set")
     return {key: item for key, item in options.items() if item is not None}

@@ -11,7 +11,7 @@ from neuron_po.data.formats.rankings import ranked
 from neuron_po.data.formats.records import Answer
 from neuron_po.data.formats.turns import USER
 from neuron_po.data.formats.values import as_label, as_number, decoded, spelling
-from neuron_po.data.sources.rows import BadRow, column_key, is_blank
+from neuron_po.data.sources.raw import BadRecord, column_key, is_blank
 from neuron_po.errors import Refused
 from neuron_po.job.data import TIE
 
@@ -48,7 +48,7 @@ def read_contest(columns: Columns, marks: dict[str, str], winners: dict[Any, str
 def read_contestants(columns: Columns, marks: dict[str, str]) -> list[Answer]:
     for name in marks.values():
         if columns.get(name) is None:
-            raise BadRow("is missing or null", name)
+            raise BadRecord("is missing or null", name)
     return [
         Answer(columns.text_or_turns(name, name), columns.origin(name).column, place)
         for place, name in enumerate(marks.values())
@@ -72,10 +72,10 @@ def _winner(columns: Columns, marks: dict[str, str], winners: dict[Any, str] | N
         if all(flag in columns.values for flag in flags):
             won = [flag for flag in flags if columns.read(flag, lambda value, _: as_label(value, None), flag)]
             if len(won) != 1:
-                raise BadRow(f"exactly one of {', '.join(flags)} must be 1")
+                raise BadRecord(f"exactly one of {', '.join(flags)} must be 1")
             return flags[won[0]]
     if columns.is_null("winner") or any(name in map(column_key, columns.content) for name in _SIGNED):
-        raise BadRow("does not say which answer won", columns.mapping.get("winner") or "winner")
+        raise BadRecord("does not say which answer won", columns.mapping.get("winner") or "winner")
     raise asking(columns, marks, f"nothing says which of {', '.join(marks.values())} is better", "NAME")
 
 
@@ -83,12 +83,12 @@ def _named_winner(
     value: Any, columns: Columns, name: str, marks: dict[str, str], winners: dict[Any, str] | None
 ) -> str:
     if is_blank(value):
-        raise BadRow("does not say which answer won")
+        raise BadRecord("does not say which answer won")
     word = spelling(value).replace(" ", "_")
     if winners:
         meanings = {spelling(given): column_key(column) for given, column in winners.items()}
         if spelling(value) not in meanings:
-            raise BadRow(f"{value!r:.40} is not in dataset.winners")
+            raise BadRecord(f"{value!r:.40} is not in dataset.winners")
         return meanings[spelling(value)]
     if word in _TIES:
         return TIE

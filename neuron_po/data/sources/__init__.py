@@ -1,1 +1,1 @@
-"""From bytes to rows."""
+"""From bytes to raw records."""

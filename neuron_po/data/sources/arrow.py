@@ -1,4 +1,4 @@
-"""Rows of Parquet files, and what the features of a `datasets` table say that its values mean."""
+"""Records of Parquet files, and what the features of a `datasets` table say that its values mean."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from neuron_po.data.sources.rows import ClassName, Row
+from neuron_po.data.sources.raw import ClassName, RawRecord
 
-BATCH_ROWS = 256
+BATCH_RECORDS = 256
 BINARY = {"bytes": "not text"}
 """Stands for an image or a sound, which is never decoded."""
 Decoder = Callable[[Any], Any]
@@ -20,17 +20,19 @@ def binary_columns(schema: pyarrow.Schema) -> list[str]:
     return [field.name for field in schema if "binary" in str(field.type)]
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def parquet_records(path: Path) -> Iterator[RawRecord]:
     file = pyarrow.parquet.ParquetFile(path)
     about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     decode = decoder(about.get("info", {}).get("features"), json_as_text=True)
     binary = dict.fromkeys(binary_columns(file.schema_arrow), BINARY)
     columns = [name for name in file.schema_arrow.names if name not in binary]
     number = 0
-    for batch in file.iter_batches(BATCH_ROWS, columns=columns):
+    for batch in file.iter_batches(BATCH_RECORDS, columns=columns):
         size = batch.nbytes // max(len(batch), 1)
         for content in batch.to_pylist():
-            yield Row(f"{path}, row {number}", (decode(content) if decode else content) | binary, size, from_arrow=True)
+            yield RawRecord(
+                f"{path}, record {number}", (decode(content) if decode else content) | binary, size, from_arrow=True
+            )
             number += 1
 
 

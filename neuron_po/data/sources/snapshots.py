@@ -1,6 +1,6 @@
 """Data given from Python, written down once as JSON Lines.
 
-The file is what is digested, tokenized and handed to other ranks, so all see the same rows, whatever a transform
+The file is what is digested, tokenized and handed to other ranks, so all see the same records, whatever a transform
 would yield the next time.
 """
 
@@ -17,8 +17,8 @@ from uuid import UUID
 import numpy as np
 
 from neuron_po import console
-from neuron_po.data.sources.arrow import BATCH_ROWS, BINARY, binary_columns, decoder
-from neuron_po.data.sources.rows import TOO_DEEP, Row, as_object
+from neuron_po.data.sources.arrow import BATCH_RECORDS, BINARY, binary_columns, decoder
+from neuron_po.data.sources.raw import TOO_DEEP, RawRecord, as_object
 from neuron_po.errors import Refused
 
 
@@ -34,27 +34,27 @@ class Snapshot:
 
     path: Path
 
-    def rows(self, name: str) -> Iterator[Row]:
+    def records(self, name: str) -> Iterator[RawRecord]:
         with self.path.open(encoding="ascii") as file:
             header = _Header(**json.loads(next(file)))
             decode = decoder(header.features)
             for number, line in enumerate(file):
                 content = json.loads(line)
                 content = as_object(decode(content) if decode else content)
-                yield Row(f"{name}, row {number}", content, len(line), from_arrow=header.from_arrow)
+                yield RawRecord(f"{name}, record {number}", content, len(line), from_arrow=header.from_arrow)
 
 
 def write_snapshot(data: Any, path: Path, key: str) -> Snapshot:
     """`data` is a Dataset, a DatasetDict, a DataFrame or a list of dicts; `key` is dataset.train or dataset.eval."""
-    header, rows = _rows_of(data, key)
+    header, records = _records_of(data, key)
     with path.open("w", encoding="ascii") as file:
         print(json.dumps(asdict(header), default=str), file=file)
-        for number, row in enumerate(rows):
+        for number, record in enumerate(records):
             try:
-                print(json.dumps(row, default=_plain), file=file)
+                print(json.dumps(record, default=_plain), file=file)
             except (TypeError, ValueError, RecursionError) as error:
                 problem = TOO_DEEP if isinstance(error, RecursionError) else error
-                raise Refused(f"{key}, row {number}: {problem}") from None
+                raise Refused(f"{key}, record {number}: {problem}") from None
     return Snapshot(path)
 
 
@@ -67,18 +67,18 @@ def default_split(splits: Iterable[str], key: str) -> str | None:
     return names[0] if len(names) == 1 else next((name for name in default_splits(key) if name in names), None)
 
 
-def _rows_of(data: Any, key: str) -> tuple[_Header, Iterable[Any]]:
+def _records_of(data: Any, key: str) -> tuple[_Header, Iterable[Any]]:
     if isinstance(data, Mapping) and data and all(map(_is_dataset, data.values())):
         data = _split_of(data, key)
     if _is_dataset(data):
-        return _Header(from_arrow=True, features=data.features.to_dict()), _dataset_rows(data)
+        return _Header(from_arrow=True, features=data.features.to_dict()), _dataset_records(data)
     if hasattr(data, "itertuples"):
         if data.columns.has_duplicates:
             raise Refused(f"{key}: the DataFrame has column {data.columns[data.columns.duplicated()][0]!r} twice.")
         # pandas gives Arrow's lists as arrays.
         from_arrow = any(isinstance(cell, np.ndarray) for cell in data.head(1).to_numpy().flat)
-        rows = (dict(zip(map(str, data.columns), cells, strict=True)) for cells in data.itertuples(False, None))
-        return _Header(from_arrow), map(_without_nan, rows)
+        records = (dict(zip(map(str, data.columns), cells, strict=True)) for cells in data.itertuples(False, None))
+        return _Header(from_arrow), map(_without_nan, records)
     if isinstance(data, list | tuple):
         return _Header(), map(_without_nan, data)
     raise Refused(
@@ -100,7 +100,7 @@ def _split_of(splits: Mapping[str, Any], key: str) -> Any:
     return splits[name]
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Any]:
+def _dataset_records(dataset: Any) -> Iterator[Any]:
     shown = dataset.format
     if shown["type"] == "custom":
         yield from dataset
@@ -108,16 +108,18 @@ def _dataset_rows(dataset: Any) -> Iterator[Any]:
     # Other formats change only the containers of the same values, and batches are several times faster.
     columns = dataset.column_names if shown["output_all_columns"] else shown["columns"]
     binary = {name: BINARY for name in binary_columns(dataset.data.schema) if name in columns}
-    for batch in dataset.with_format(None, columns=[name for name in columns if name not in binary]).iter(BATCH_ROWS):
+    for batch in dataset.with_format(None, columns=[name for name in columns if name not in binary]).iter(
+        BATCH_RECORDS
+    ):
         for cells in zip(*batch.values(), strict=True):
             yield dict(zip(batch, cells, strict=True)) | binary
 
 
-def _without_nan(row: Any) -> Any:
+def _without_nan(record: Any) -> Any:
     """pandas writes NaN in an empty cell."""
-    if not isinstance(row, Mapping):
-        return row
-    return {name: None if isinstance(cell, float) and math.isnan(cell) else cell for name, cell in row.items()}
+    if not isinstance(record, Mapping):
+        return record
+    return {name: None if isinstance(cell, float) and math.isnan(cell) else cell for name, cell in record.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From what a job names (files, folders, globs, hub ids) or a Dataset, to rows."""
+"""From what a job names (files, folders, globs, hub ids) or a Dataset, to records."""
 
 import glob
 import lzma
@@ -17,10 +17,10 @@ from typing import Any
 import fsspec
 import pyarrow
 
-from neuron_po.data.sources.arrow import parquet_rows
-from neuron_po.data.sources.rows import Row
+from neuron_po.data.sources.arrow import parquet_records
+from neuron_po.data.sources.raw import RawRecord
 from neuron_po.data.sources.snapshots import Snapshot, default_split, default_splits, write_snapshot
-from neuron_po.data.sources.text_files import json_rows, table_rows
+from neuron_po.data.sources.text_files import json_records, table_records
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import digest_files, digest_json, files_under
 from neuron_po.job.data import TEMPLATE_WORDS, Data, Source
@@ -30,14 +30,14 @@ _SPLIT_WORDS = {"train", "training", "test", "validation", "valid", "val", "dev"
 
 
 class Reader:
-    """The rows of `dataset.train` or `dataset.eval`, in order."""
+    """The records of `dataset.train` or `dataset.eval`, in order."""
 
     def __init__(self, given: Any, key: str) -> None:
         self.key = key
         self._scratch: list[TemporaryDirectory[str]] = []
         names_sources = isinstance(given, list) and given and isinstance(given[0], str | os.PathLike | Source)
         self.sources: list[tuple[list[Path | Snapshot], int | None]] = []
-        """Each source's files, and the most rows to read of them."""
+        """Each source's files, and the most records to read of them."""
         for item in given if names_sources else [given]:
             parts = [part if isinstance(part, Path | Snapshot) else self._snapshot(part) for part in _open(item, key)]
             self.sources.append((parts, item.max_rows if isinstance(item, Source) else None))
@@ -45,7 +45,7 @@ class Reader:
 
     def _snapshot(self, data: Any) -> Snapshot:
         self._scratch.append(TemporaryDirectory(prefix="neuron-po-"))
-        return write_snapshot(data, Path(self._scratch[-1].name) / "rows", self.key)
+        return write_snapshot(data, Path(self._scratch[-1].name) / "records", self.key)
 
     def fingerprint(self) -> str:
         """Of the contents, and of the names that messages give them."""
@@ -53,7 +53,7 @@ class Reader:
         limits = [(len(parts), most) for parts, most in self.sources]
         return digest_json([[(name, digest_files([path])) for name, path in files], limits])
 
-    def expected_rows(self) -> int | None:
+    def expected_records(self) -> int | None:
         """For the time left, where it is cheap to tell."""
         if any(most for _, most in self.sources):
             return None
@@ -67,13 +67,16 @@ class Reader:
                 return None
         return total
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+    def records(self, known_columns: Collection[str]) -> Iterator[RawRecord]:
         """`known_columns` are those that a table's header is recognised by."""
         for parts, most in self.sources:
             files = (
-                _file_rows(part, known_columns) if isinstance(part, Path) else part.rows(self.key) for part in parts
+                _file_records(part, known_columns) if isinstance(part, Path) else part.records(self.key)
+                for part in parts
             )
             yield from islice(chain.from_iterable(map(_like_the_first, files)), most)
+
+    rows, expected_rows = records, expected_records
 
 
 def as_reader(given: Any, key: str) -> Reader:
@@ -97,14 +100,14 @@ def _count_lines(path: Path) -> int:
         return sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 22), b""))
 
 
-def _like_the_first(rows: Iterator[Row]) -> Iterator[Row]:
-    """A key that a JSON row lacks is null, as in a table, so that a lost prompt is not taken for another layout."""
+def _like_the_first(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
+    """A key that a JSON record lacks is null, as in a table, so that a lost prompt is not taken for another layout."""
     blank: dict[str, None] = {}
-    for row in rows:
-        if isinstance(row.content, dict):
-            blank = blank or dict.fromkeys(row.content)
-            row.content = blank | row.content
-        yield row
+    for record in records:
+        if isinstance(record.content, dict):
+            blank = blank or dict.fromkeys(record.content)
+            record.content = blank | record.content
+        yield record
 
 
 def _open(item: Any, key: str) -> list[Any]:
@@ -166,7 +169,7 @@ def _pick_split(loaded: Any, source: Source, key: str) -> Any:
 
 
 def _folder_files(folder: Path, source: Source, key: str) -> list[Path]:
-    """Every data file or, where names show splits, one split's: test rows must not slip into training."""
+    """Every data file or, where names show splits, one split's: test records must not slip into training."""
     names = {path: path.relative_to(folder) for path in files_under(folder) if _DATA_FILE.search(path.name)}
     words = {
         path: set(re.split(r"[^a-z]+", str(name).lower()))
@@ -185,14 +188,14 @@ def _folder_files(folder: Path, source: Source, key: str) -> list[Path]:
     raise Refused(f"{key}: no file in {folder} is named for that split. Give the files, or a glob.")
 
 
-def _file_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+def _file_records(path: Path, known_columns: Collection[str]) -> Iterator[RawRecord]:
     match = _DATA_FILE.search(path.name)
     if not match:
         raise Refused(f"{path}: the name must end in .json, .jsonl, .csv, .tsv or .parquet. Save it as one of those.")
     kind = match.group(1).lower()
     try:
         if kind == "parquet":
-            yield from parquet_rows(path)
+            yield from parquet_records(path)
             return
         if path.suffix.lower() == ".zip" and len(zipfile.ZipFile(path).namelist()) != 1:
             raise Refused(f"{path}: a zip must hold exactly one file. Unpack it, and give the folder.")
@@ -200,7 +203,9 @@ def _file_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         with fsspec.filesystem("file").open(
             os.fspath(path), "rt", compression=compression, encoding="utf-8-sig"
         ) as file:
-            yield from table_rows(file, str(path), known_columns) if kind[1:] == "sv" else json_rows(file, str(path))
+            yield from (
+                table_records(file, str(path), known_columns) if kind[1:] == "sv" else json_records(file, str(path))
+            )
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
         raise Refused(f"{path} is not UTF-8 text (near {near!r}). Save it as UTF-8.") from None

@@ -1,4 +1,4 @@
-"""Rows of JSON, JSON Lines and CSV files, with their line numbers.
+"""Records of JSON, JSON Lines and CSV files, with their line numbers.
 
 The standard parsers are used because Arrow's infer one type for a whole column: they turn the
 answer `007` into 7, and fail on a column that nobody reads.
@@ -12,7 +12,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from neuron_po.data.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, as_object, column_key
+from neuron_po.data.sources.raw import (
+    MAX_RECORD_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRecord,
+    RawRecord,
+    as_object,
+    column_key,
+)
 from neuron_po.errors import Refused
 
 HEADER_SEARCH_LINES = 30
@@ -22,14 +30,14 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
-        raise BadRow("appears twice", Counter(key for key, _ in pairs).most_common(1)[0][0])
+        raise BadRecord("appears twice", Counter(key for key, _ in pairs).most_common(1)[0][0])
     return value
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
-def json_rows(file: TextIO, name: str) -> Iterator[Row]:
+def json_records(file: TextIO, name: str) -> Iterator[RawRecord]:
     """One object a line, an array of objects, or indented objects one after another."""
     start = file.read(4096).lstrip()
     file.seek(0)
@@ -38,38 +46,38 @@ def json_rows(file: TextIO, name: str) -> Iterator[Row]:
     return _json_lines(file, name)
 
 
-def _json_lines(file: TextIO, name: str) -> Iterator[Row]:
+def _json_lines(file: TextIO, name: str) -> Iterator[RawRecord]:
     for number in itertools.count(1):
-        line = file.readline(MAX_ROW_CHARACTERS + 1)
+        line = file.readline(MAX_RECORD_CHARACTERS + 1)
         where = f"{name}, line {number}"
         if not line:
             return
-        if len(line) > MAX_ROW_CHARACTERS:
-            yield Row(where, BadRow(TOO_LARGE))
+        if len(line) > MAX_RECORD_CHARACTERS:
+            yield RawRecord(where, BadRecord(TOO_LARGE))
             while line and not line.endswith("\n"):
-                line = file.readline(MAX_ROW_CHARACTERS)
+                line = file.readline(MAX_RECORD_CHARACTERS)
         elif text := line.strip("\ufeff").strip().removesuffix(","):
             try:
                 content = as_object(_DECODER.decode(text))
-            except (ValueError, RecursionError, BadRow) as error:
+            except (ValueError, RecursionError, BadRecord) as error:
                 content = _json_problem(error)
-            yield Row(where, content, len(line))
+            yield RawRecord(where, content, len(line))
 
 
-def _json_problem(error: Exception) -> BadRow:
+def _json_problem(error: Exception) -> BadRecord:
     if isinstance(error, json.JSONDecodeError):
-        return BadRow(f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.colno}")
-    return BadRow(TOO_DEEP if isinstance(error, RecursionError) else str(error))
+        return BadRecord(f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.colno}")
+    return BadRecord(TOO_DEEP if isinstance(error, RecursionError) else str(error))
 
 
-def _json_values(file: TextIO, name: str, in_array: bool) -> Iterator[Row]:
+def _json_values(file: TextIO, name: str, in_array: bool) -> Iterator[RawRecord]:
     """Decode a window at a time, so that memory does not grow with the file."""
-    text = file.read(2 * MAX_ROW_CHARACTERS)
+    text = file.read(2 * MAX_RECORD_CHARACTERS)
     position = text.index("[") + 1 if in_array else 0
     line, more = 1 + text.count("\n", 0, position), True
     while True:
-        if more and len(text) - position <= MAX_ROW_CHARACTERS:
-            block = file.read(MAX_ROW_CHARACTERS)
+        if more and len(text) - position <= MAX_RECORD_CHARACTERS:
+            block = file.read(MAX_RECORD_CHARACTERS)
             text, position, more = text[position:] + block, 0, bool(block)
             continue
         gap = _BETWEEN_VALUES.match(text, position)
@@ -85,19 +93,21 @@ def _json_values(file: TextIO, name: str, in_array: bool) -> Iterator[Row]:
             continue
         try:
             value, end = _DECODER.raw_decode(text, position)
-        except (ValueError, RecursionError, BadRow) as error:
-            # There is no telling where the next row starts, so this cannot be skipped.
+        except (ValueError, RecursionError, BadRecord) as error:
+            # There is no telling where the next record starts, so this cannot be skipped.
             stop = getattr(error, "pos", position)
-            ran_out = more and (stop - position > MAX_ROW_CHARACTERS or "Unterminated" in str(error))
+            ran_out = more and (stop - position > MAX_RECORD_CHARACTERS or "Unterminated" in str(error))
             line += text.count("\n", position, stop)
             raise Refused(f"{name}, line {line}: {TOO_LARGE if ran_out else _json_problem(error)}") from None
         size = end - position
-        yield Row(f"{name}, line {line}", BadRow(TOO_LARGE) if size > MAX_ROW_CHARACTERS else as_object(value), size)
+        yield RawRecord(
+            f"{name}, line {line}", BadRecord(TOO_LARGE) if size > MAX_RECORD_CHARACTERS else as_object(value), size
+        )
         line, position = line + text.count("\n", position, end), end
 
 
-def table_rows(file: TextIO, name: str, known_columns: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+def table_records(file: TextIO, name: str, known_columns: Collection[str]) -> Iterator[RawRecord]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _bounded_lines(file, name)
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     skipped, delimiter = _find_header(top, known_columns, name)
@@ -113,24 +123,35 @@ def table_rows(file: TextIO, name: str, known_columns: Collection[str]) -> Itera
         if repeated := [key for key, count in Counter(keys).items() if count > 1 and key in known_columns]:
             raise Refused(f"{name}, line {line}: the header has column {repeated[0]!r} twice. Rename one.")
         width = max(place for place, key in enumerate(keys) if key) + 1
+        least = _least_cells(csv.reader(top[skipped + reader.line_num :], reader.dialect, strict=False), width)
         line = skipped + reader.line_num + 1
         for cells in reader:
             where, line = f"{name}, line {line}", skipped + reader.line_num + 1
             if not "".join(cells).strip() or cells == header:
                 continue
-            if len(cells) < width or "".join(cells[width:]).strip():
-                problem = f"{len(cells)} cells under a header of {width}; quote any text that holds {delimiter!r}"
-                yield Row(where, BadRow(problem))
+            count = f"{len(cells)} cells under a header of {width}"
+            if "".join(cells[width:]).strip():
+                yield RawRecord(where, BadRecord(f"{count}; quote any text that holds {delimiter!r}"))
+            elif len(cells) < least:
+                remedy = f"add a {delimiter!r} for each missing cell, or quote any text that holds a line break"
+                yield RawRecord(where, BadRecord(f"{count}; {remedy}"))
             else:
-                yield Row(where, dict(zip(header, cells, strict=False)), sum(map(len, cells)), all_text=True)
+                yield RawRecord(where, dict(zip(header, cells, strict=False)), sum(map(len, cells)), all_text=True)
     except csv.Error as error:
         problem = TOO_LARGE if "field limit" in str(error) else f"a quote is not closed or not doubled ({error})"
         raise Refused(f"{name}, line {line}: {problem}") from None
 
 
+def _least_cells(first_lines: Iterator[list[str]], width: int) -> int:
+    """A program may never fill the last columns of its log. A record that alone is short has lost a cell."""
+    counts = [len(cells) for cells in first_lines if "".join(cells).strip()]
+    complete = counts[:-1] or counts  # The last may go on past these lines.
+    return min(counts[0], width) if counts and {*complete, max(counts)} == {counts[0]} else width
+
+
 def _bounded_lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
             raise Refused(f"{name}, line {number}: {TOO_LARGE}")
         yield line
 
