@@ -14,9 +14,9 @@ from neuron_po.job.documents import Document
 from neuron_po.job.importers import account, foundry, tool_of
 from neuron_po.job.importers.conversion import Conversion, Tool
 from neuron_po.job.keys import describe
-from neuron_po.job.overrides import Overrides, assignments, flatten
+from neuron_po.job.overrides import OPTIONAL_SECTIONS, Overrides, assignments, flatten
 from neuron_po.job.paths import anchor
-from neuron_po.job.schema import Job
+from neuron_po.job.schema import JOB_FORMAT, Job
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 Changes = list[tuple[str, Any]]
@@ -38,7 +38,7 @@ def load_job(source: JobLike, overrides: Overrides | None = ()) -> Job:
 
 def convert_job(source: JobLike, overrides: Overrides | None = ()) -> str:
     job, conversion = _load(source, overrides)
-    return account.as_yaml(job.model_dump(mode="json", exclude_unset=True), conversion)
+    return account.as_yaml(job.given(), conversion)
 
 
 def dump_job(job: Job) -> str:
@@ -55,10 +55,11 @@ def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion
 
     anchor(document, folder)
     for key, value in changes:
-        documents.assign(document, key, value)
+        if not (key in OPTIONAL_SECTIONS and value == {} and document.get(key)):
+            documents.assign(document, key, value)
     anchor(document, Path.cwd())
     if isinstance(document.get("format_version"), int):
-        check_version(document, "The job")
+        check_version(document, "The job", newest=JOB_FORMAT)
 
     job = _check_converted(document, conversion) if conversion else _check(document)
     foundry.refuse_assets(document)
@@ -70,7 +71,9 @@ def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion
 def _read(source: JobLike) -> tuple[Document, Path]:
     """The document, and the folder that its paths start from."""
     if isinstance(source, Job):
-        return source.model_dump(mode="json", exclude_defaults=True), Path.cwd()
+        # JSON would hold only the name of a reward function.
+        rewards = source.model_dump(include={"reward"}, exclude_unset=True)
+        return source.given() | rewards, Path.cwd()
     if isinstance(source, Mapping):
         return documents.plain(source, "the job"), Path.cwd()
     path = _find(os.fspath(source)).absolute()

@@ -1,11 +1,11 @@
 """The `loss` section: the keys that all objectives share, and every objective's own options."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import Field, create_model
 
 from neuron_po.job.fields import AnyCase, NotNegative, Number, OneOrMany, Section, Text
+from neuron_po.job.on_policy import FUNCTION_IN_FILE
 from neuron_po.objectives import OBJECTIVES, Objective
 
 FROM_PYTHON = "python"
@@ -36,7 +36,7 @@ Loss: Any = create_model("Loss", __base__=SharedKeys, __module__=__name__, **{na
 def check_loss(loss: SharedKeys, objective: Objective, name: str) -> None:
     """Every key that was given must have an effect. `name` is the job's type."""
     losses = objective.losses
-    if loss.function and loss.function != FROM_PYTHON and not re.fullmatch(r".+\.py:\w+", loss.function):
+    if loss.function and loss.function != FROM_PYTHON and not FUNCTION_IN_FILE.fullmatch(loss.function):
         raise ValueError("loss.function: write it as file.py:name")
     if loss.function and (loss.type or loss.loss_weights):
         raise ValueError(

@@ -10,6 +10,8 @@ from neuron_po.job.keys import job_keys
 Overrides = str | Mapping[str, Any] | Iterable["Overrides"]
 """A `dotted.key=value` string with a YAML value, a dict with dotted or nested keys, or a list of these."""
 
+OPTIONAL_SECTIONS = ("rollout", "reference")
+"""Having one at all has a meaning, so `rollout={}` is an override."""
 _FOLDERS = ("output_dir", "cache_dir")
 
 
@@ -49,7 +51,9 @@ def flatten(values: documents.Document, prefix: str = "") -> Iterator[tuple[str,
     """A dict for a section changes the keys that it names. A dict for one key, such as dataset.train, is its value."""
     for name, value in values.items():
         key = prefix + name
-        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in job_keys()):
+        if key in OPTIONAL_SECTIONS and value == {}:
+            yield key, value
+        elif isinstance(value, dict) and any(known.startswith(f"{key}.") for known in job_keys()):
             yield from flatten(value, f"{key}.")
         else:
             yield key, value

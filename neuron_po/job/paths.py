@@ -8,6 +8,7 @@ from typing import Any
 
 from neuron_po.job.data import TEMPLATE_WORDS
 from neuron_po.job.documents import Document, assign, lookup
+from neuron_po.job.on_policy import FUNCTION_IN_FILE, PYTHON_PREFIX
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
@@ -26,8 +27,26 @@ def anchor(job: Document, base: Path) -> None:
         assign(job, "dataset.chat_template", word if word in TEMPLATE_WORDS else _absolute(template, base))
 
     if isinstance(function := lookup(job, "loss.function"), str):
-        file, colon, name = function.rpartition(":")
-        assign(job, "loss.function", _absolute(file, base) + colon + name)
+        assign(job, "loss.function", _absolute_function(function, base))
+    if job.get("reward"):
+        job["reward"] = _absolute_reward(job["reward"], base)
+
+
+def _absolute_function(value: str, base: Path) -> str:
+    found = FUNCTION_IN_FILE.fullmatch(value)
+    return f"{_absolute(found['file'], base)}:{found['name']}" if found else value
+
+
+def _absolute_reward(value: Any, base: Path) -> Any:
+    if isinstance(value, list):
+        return [_absolute_reward(item, base) for item in value]
+    if isinstance(value, dict) and "source" in value:
+        return {**value, "source": _absolute_reward(value["source"], base)}
+    if not isinstance(value, str) or value.startswith(PYTHON_PREFIX):
+        return value
+    if FUNCTION_IN_FILE.fullmatch(value):
+        return _absolute_function(value, base)
+    return _absolute(value, base, may_be_hub_id=True)
 
 
 def _absolute(value: Any, base: Path, may_be_hub_id: bool = False) -> Any:

@@ -2,19 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from neuron_po.files import FORMAT_VERSION
 from neuron_po.job.data import Data
-from neuron_po.job.fields import AnyCase, Count, Fraction, Positive, Section, Text, Whole
+from neuron_po.job.fields import AnyCase, Auto, Count, Fraction, Positive, Section, Text, Whole
 from neuron_po.job.loss import OPTIONS, Loss, check_loss
+from neuron_po.job.on_policy import Rewards, Rollout
 from neuron_po.job.train import Train
 from neuron_po.objectives import OBJECTIVES, Objective
 
+JOB_FORMAT = 2
 MIN_ROW, MAX_BATCH_TOKENS, MAX_CONTEXT_ROWS = 16, 1 << 20, 1024
 
 Target = Literal["auto", "trn1", "trn2", "trn1.2xlarge", "trn1.32xlarge", "trn2.3xlarge", "trn2.48xlarge"]
-Auto = Annotated[Literal["auto"], AnyCase]
 
 
 class Lora(Section):
@@ -47,7 +47,7 @@ def _registered(name: str) -> str:
 class Job(Section):
     """A neuron-po job."""
 
-    format_version: Count = FORMAT_VERSION
+    format_version: Count = JOB_FORMAT
     """The version of this format; written into a run's job.yaml."""
     type: Annotated[str, AnyCase, AfterValidator(_registered), Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """dpo, kto, reward or sft."""
@@ -60,6 +60,9 @@ class Job(Section):
     output_dir: Text = ""
     """Where the run is written. Default: runs/<type>."""
     dataset: Data = Field(default_factory=Data)
+    reward: Rewards | None = None
+    """Train on the model's own answers, scored by this: a source, or a list of `{source, weight, timeout}`."""
+    rollout: Rollout | None = None
     shape: tuple[Count, Count] = (1, 1024)
     """Rows, and tokens in a row, of every device batch."""
     context: Annotated[Count, Field(le=MAX_BATCH_TOKENS)] | None = None
@@ -94,10 +97,23 @@ class Job(Section):
     packaging: Annotated[Literal["adapter", "merged_model", "model_and_adapter"], AnyCase] = "adapter"
     """adapter, merged_model or model_and_adapter."""
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _lora_cannot_be_off(cls, value: Any) -> Any:
+        if not isinstance(value, dict | Lora):
+            raise ValueError("every run trains a LoRA, and full fine-tuning is not supported; give keys, or remove it")
+        return value
+
     @property
     def objective(self) -> Objective:
         """A new one at each call."""
-        return OBJECTIVES[self.type](vars(self.loss), self.dataset.roles, self.dataset.answers)
+        answers = self.sampling.n if self.reward else self.dataset.answers
+        return OBJECTIVES[self.type](vars(self.loss), self.dataset.roles, answers)
+
+    @property
+    def sampling(self) -> Rollout:
+        """`rollout`, or its defaults. `rollout` itself is None in a job that has neither it nor `reward`."""
+        return self.rollout or Rollout()
 
     @property
     def losses(self) -> list[str]:
@@ -126,8 +142,13 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
-        self.output_dir = self.output_dir or f"runs/{self.type}"
+        self._fill("output_dir", f"runs/{self.type}")
+        if self.reward and self.rollout is None:
+            self.__dict__["rollout"] = Rollout()
         objective = self.objective
+        self.train._fill("learning_rate", getattr(objective, "default_learning_rate", 5e-5))
+        self.train.check_floor()
+        self._check_sampling(objective)
         check_loss(self.loss, objective, self.type)
         rows, tokens = self.shape
         if tokens < MIN_ROW or rows * tokens > MAX_BATCH_TOKENS:
@@ -144,3 +165,17 @@ class Job(Section):
             raise ValueError("replay: would repeat one dropout mask; set lora.dropout=0, or replay=false")
         self.dataset.check(objective.takes, self.losses[0])
         return self
+
+    def _check_sampling(self, objective: Objective) -> None:
+        if objective.is_reward_model and self.rollout:
+            raise ValueError(f"{'reward' if self.reward else 'rollout'}: a reward model writes no text; remove it")
+        if not self.reward:
+            return
+        if self.sampling.n < 2 and objective.takes.value != "label":
+            raise ValueError("rollout.n: a reward compares a prompt's answers, so sample at least 2")
+        if self.sampling.temperature == 0:
+            raise ValueError("rollout.temperature: at 0 all of a prompt's answers are the same; raise it")
+        if objective.takes.value == "label" and self.dataset.threshold is None:
+            raise ValueError("dataset.threshold: is required with `reward`: the lowest reward that is desirable")
+        if not any(entry.weight for entry in self.reward):
+            raise ValueError("reward: every weight is 0")

@@ -5,8 +5,10 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from neuron_po.errors import Refused
 from neuron_po.job.fields import (
     AnyCase,
+    Auto,
     Count,
     Fraction,
     NotNegative,
@@ -20,6 +22,7 @@ from neuron_po.job.fields import (
 
 SCHEDULES = Literal["cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup"]
 ENTRIES_IN_A_CURVE = 20
+AUTO_WARMUP_RATIO, AUTO_WARMUP_FROM_STEPS = 0.03, 100
 ShareOfRun = Annotated[Positive, Field(lt=1)]
 Interval = Count | ShareOfRun | Annotated[Literal["epoch"], AnyCase]
 
@@ -47,12 +50,12 @@ class Train(Section):
     max_steps: Annotated[Count, Field(le=10_000_000)] | None = None
     """Optimizer steps; wins over `num_train_epochs`."""
     learning_rate: Annotated[NotNegative, Field(le=1)] = 5e-5
-    """The peak learning rate."""
+    """The peak learning rate. For `sft` the default is 3e-4."""
     lr_scheduler_type: Annotated[SCHEDULES, AnyCase] = "cosine"
     """cosine, cosine_with_min_lr, linear, constant or constant_with_warmup, as in transformers."""
     lr_scheduler_kwargs: SchedulerOptions = Field(default_factory=SchedulerOptions)
-    warmup_ratio: Share = 0.03
-    """The share of steps that warm up."""
+    warmup_ratio: Share | Auto = "auto"
+    """The share of steps that warm up. `auto`: 0.03, and none in a run of under 100 steps."""
     warmup_steps: Whole | ShareOfRun | None = None
     """Steps that warm up, instead of `warmup_ratio`. Below 1, a share of the run."""
     weight_decay: NotNegative = 0.0
@@ -107,9 +110,24 @@ class Train(Section):
 
     def warmup(self, steps: int) -> int:
         """How many of a run's `steps` warm up."""
-        if self.warmup_steps is None:
+        if self.warmup_steps is not None:
+            return _whole_steps(self.warmup_steps, steps)
+        if self.warmup_ratio != "auto":
             return math.ceil(steps * self.warmup_ratio)
-        return _whole_steps(self.warmup_steps, steps)
+        if self.lr_scheduler_type == "constant" or steps < AUTO_WARMUP_FROM_STEPS:
+            return 0
+        return math.ceil(steps * AUTO_WARMUP_RATIO)
+
+    def require_learning(self, steps: int) -> None:
+        """Refuse a run of `steps` in which no step has a learning rate above 0."""
+        if self.learning_rate == 0:
+            raise Refused("train.learning_rate: at 0 nothing trains. Raise it.")
+        if steps == 1 and self.warmup(steps):
+            key = "warmup_steps" if self.warmup_steps else "warmup_ratio"
+            raise Refused(
+                f"train.{key}: the run's only step would warm up at a learning rate of 0, so nothing trains. "
+                f"Set train.{key}=0, or lower train.batch_size."
+            )
 
     @property
     def scheduler_options(self) -> dict[str, float]:
@@ -125,29 +143,26 @@ class Train(Section):
         choosing = ("load_best_model_at_end", "early_stopping_patience")
         return [key for key in choosing if getattr(self, key) and self.eval_steps is None]
 
-    @model_validator(mode="after")
-    def _floor_suits_the_schedule(self) -> Self:
+    def check_floor(self) -> None:
+        """Raise ValueError for a lowest rate that does not suit the schedule. The job first settles the peak rate."""
         floors = self.lr_scheduler_kwargs.model_dump(exclude_none=True)
         if self.lr_scheduler_type == "cosine_with_min_lr" and len(floors) != 1:
-            raise ValueError("cosine_with_min_lr needs one of lr_scheduler_kwargs.min_lr and .min_lr_rate")
+            raise ValueError("train.lr_scheduler_kwargs: cosine_with_min_lr needs one of min_lr and min_lr_rate")
         if self.lr_scheduler_type != "cosine_with_min_lr" and floors:
-            raise ValueError(f"lr_scheduler_kwargs has no effect on {self.lr_scheduler_type}; use cosine_with_min_lr")
+            raise ValueError(
+                f"train.lr_scheduler_kwargs: has no effect on {self.lr_scheduler_type}; use cosine_with_min_lr"
+            )
         if floors.get("min_lr", 0) > self.learning_rate:
-            raise ValueError("lr_scheduler_kwargs.min_lr is above learning_rate")
-        return self
+            raise ValueError("train.lr_scheduler_kwargs.min_lr: is above train.learning_rate")
 
     @model_validator(mode="after")
     def _warmup_is_used(self) -> Self:
-        ratio = self.warmup_ratio if "warmup_ratio" in self.model_fields_set else 0
-        if self.lr_scheduler_type == "constant":
-            if ratio or self.warmup_steps:
-                key = "warmup_ratio" if ratio else "warmup_steps"
-                raise ValueError(f"{key} has no effect on lr_scheduler_type constant; use constant_with_warmup")
-            self.warmup_ratio = 0.0
-        if self.warmup_steps is not None:
-            if ratio:
-                raise ValueError("give warmup_ratio or warmup_steps, not both")
-            self.warmup_ratio = 0.0
+        ratio = 0 if self.warmup_ratio == "auto" else self.warmup_ratio
+        if self.lr_scheduler_type == "constant" and (ratio or self.warmup_steps):
+            key = "warmup_ratio" if ratio else "warmup_steps"
+            raise ValueError(f"{key} has no effect on lr_scheduler_type constant; use constant_with_warmup")
+        if ratio and self.warmup_steps is not None:
+            raise ValueError("give warmup_ratio or warmup_steps, not both")
         return self
 
 

@@ -15,7 +15,7 @@ TEXT = "type: dpo\nmodel: owner/model\ndataset:\n  train: pairs.jsonl\ntrain:\n 
 
 
 def write(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return name
 
@@ -34,7 +34,7 @@ def write(name, content):
         (["train.dataloader_num_workers=4"], "remove it (steers only speed or memory)"),
         (["lora.use_dora=true"], "TRL's use_dora is not supported"),
         (["train.eval_steps=1.5"], "train.eval_steps: "),
-        (["train.lr_scheduler_type=cosine_with_min_lr"], "needs one of lr_scheduler_kwargs.min_lr"),
+        (["train.lr_scheduler_type=cosine_with_min_lr"], "needs one of min_lr and min_lr_rate"),
         (["train.lr_scheduler_kwargs.min_lr=1e-6"], "has no effect on cosine; use cosine_with_min_lr"),
         (["Model=x"], "did you mean model?"),
         (["train.batch_size=true"], "train.batch_size: needs a number"),
@@ -52,7 +52,15 @@ def write(name, content):
         (["dataset.eval=1.5"], "dataset.eval: should be less than 1"),
         (["replay=true", "lora.dropout=0.1"], "replay: would repeat one dropout mask"),
         (["train.lr_scheduler_type=constant", "train.warmup_ratio=0.1"], "use constant_with_warmup"),
-        (["format_version=2"], "format_version 2"),
+        (["format_version=3"], "format_version 3"),
+        (["lora=null"], "lora: every run trains a LoRA"),
+        (["lora=false"], "lora: every run trains a LoRA"),
+        (["train.warmup_ratio=null"], "train.warmup_ratio: "),
+        (["reward=check.py"], "file.py:name"),
+        (["reward=a.py:f", "rollout.n=1"], "rollout.n: "),
+        (["reward=a.py:f", "rollout.temperature=0"], "rollout.temperature: "),
+        (["reward=a.py:f", "type=kto"], "dataset.threshold: is required"),
+        (["reward=a.py:f", "type=reward"], "reward: a reward model writes no text"),
         (["model.name=x"], "model holds a single value"),
         (["train.seed"], "is not an override"),
     ],
@@ -69,7 +77,7 @@ def test_a_value_that_says_what_happens_anyway_is_accepted():
         "train.warmup_ratio=0",
         "loss.type=HINGE",
         "loss.label_smoothing=0",
-        "lora=null",
+        "reference=null",
     ]
     job = load_job(BASE, [*overrides, "loss.desirable_weight=1", "train.report_to=none"])
     assert (job.losses, job.lora.rank) == (["hinge"], 16)
@@ -100,6 +108,41 @@ def test_intervals_and_warmup_may_be_shares_of_the_run():
     shares = {"logging_steps": 1.0, "eval_steps": 0.25, "save_steps": "epoch", "warmup_steps": 0.1}
     settings = load_job(BASE, {"train": shares}).train
     assert (settings.intervals(steps=42, steps_per_epoch=14), settings.warmup(42)) == ((1, 11, 14), 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warmups"),
+    [({}, [0, 0, 3]), ({"warmup_ratio": 0.03}, [1, 3, 3]), ({"lr_scheduler_type": "constant"}, [0, 0, 0])],
+)
+def test_a_short_run_warms_up_only_if_the_job_says_so(settings, warmups):
+    assert [load_job(BASE, {"train": settings}).train.warmup(steps) for steps in (1, 99, 100)] == warmups
+
+
+@pytest.mark.parametrize(
+    ("override", "steps"), [("warmup_ratio=0.03", 1), ("warmup_steps=5", 1), ("learning_rate=0", 9)]
+)
+def test_a_run_with_no_step_above_rate_zero_is_refused(override, steps):
+    load_job(BASE).train.require_learning(steps)
+    with pytest.raises(Refused, match=f"train.{override.partition('=')[0]}: .*nothing trains"):
+        load_job(BASE, f"train.{override}").train.require_learning(steps)
+
+
+def test_which_keys_were_set_survives_reloading(tmp_path):
+    job = load_job(BASE, ["train.seed=0", "train.warmup_steps=2", "rollout={}", "dataset.eval=[{path: a/b}]"])
+    job.lora.rank = 16
+    given = BASE | {"dataset": {"train": f"{tmp_path}/pairs.jsonl", "eval": [{"path": "a/b"}]}, "rollout": {}}
+    given |= {"train": {"seed": 0, "warmup_steps": 2}, "lora": {"rank": 16}, "output_dir": f"{tmp_path}/runs/dpo"}
+    assert job.given() == load_job(job).given() == load_job(json.loads(json.dumps(job.given()))).given() == given
+
+
+def test_a_reward_is_a_weighted_list_and_brings_rollout_with_it(tmp_path):
+    write("jobs/scorer/config.json", "{}")
+    job = load_job(write("jobs/a.yaml", TEXT + "reward: [check.py:right, {source: scorer, weight: -2}, owner/model]"))
+    sources = [f"{tmp_path}/jobs/check.py:right", f"{tmp_path}/jobs/scorer", "owner/model"]
+    assert [(entry.source, entry.weight) for entry in job.reward] == list(zip(sources, [1, -2, 1], strict=True))
+    assert (job.rollout.n, load_job(BASE).rollout) == (8, None)
+    from_python = load_job(load_job(BASE | {"reward": len}), "rollout.n=4")
+    assert (from_python.reward[0].source, from_python.given()["reward"]) == (len, [{"source": "python:len"}])
 
 
 def test_a_short_run_is_logged_often_enough_to_draw_a_curve():
