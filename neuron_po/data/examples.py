@@ -1,5 +1,6 @@
 """The examples that a job trains and evaluates on: tokenized, split, cut, with every loss counted."""
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,7 @@ from neuron_po.files import digest_json
 from neuron_po.job import Job
 
 TOO_LONG = "too long"
+TRAIN, EVAL, DROPPED = 0, 1, -1
 
 
 @dataclass(slots=True)
@@ -40,42 +42,87 @@ def unmarked(answer: np.ndarray) -> np.ndarray:
     return np.where(answer < 0, ~answer, answer)
 
 
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays[1:] else arrays[0]
+
+
+@dataclass
+class Selection:
+    """What a job made of its tokenized records. A run stores it, so that no later change of rules reaches the run."""
+
+    sides: np.ndarray
+    """For each example: TRAIN, EVAL or DROPPED."""
+    prompts: np.ndarray
+    answers: np.ndarray
+    """The most tokens that each prompt and each answer keeps. The answers of all examples follow each other."""
+    dropped: list[dict[str, list[int]]]
+    is_split: bool
+    cut_prompts: tuple[np.ndarray, np.ndarray] | None = None
+    """The ids of the prompts that were cut, and [examples + 1] where each example's start."""
+
+
 class Examples:
     """Every example of a job, by number. `train` and `eval` list those that were kept."""
 
-    def __init__(self, job: Job, stores: list[Store], limits: LengthLimits, overlong: str | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        stores: list[Store],
+        limits: LengthLimits,
+        overlong: str | None = None,
+        selection: Selection | None = None,
+    ) -> None:
         self.job, self.stores, self.limits = job, stores, limits
-        self.entries = np.concatenate([store.entries for store in stores]) if stores[1:] else stores[0].entries
-        self.details = np.concatenate([store.details for store in stores]) if stores[1:] else stores[0].details
+        self.entries = _joined([store.entries for store in stores])
         self.store_of = np.repeat(np.arange(len(stores), dtype=np.int8), [len(store.entries) for store in stores])
-        self.rows, self.values = self.entries["row"], self.entries["value"]
-        self.weights = np.ascontiguousarray(self.details["weight"])
-        self.ranks = self.details["ranks"][:, : job.answers].astype(np.int64)
+        self.rows, self.values, self.sources = self.entries["row"], self.entries["value"], self.entries["source"]
+        self.weights, self.counts = np.ascontiguousarray(self.entries["weight"]), self.entries["answers"]
+        self.text_hashes = self.entries["text_hash"]
+        """Of each prompt's own text: the same with any template, tokenizer and `dataset.system`."""
+        self._present = np.arange(job.answers) < self.counts[:, None]
+        self.ranks = self.of_answers("rank", -1).astype(np.int64)
         """[examples, answers]: 0 for the best answer, equal for ties, and -1 where there is no answer."""
-        self.places = self.details["places"][:, : job.answers]
-        """[examples, answers]: where each answer stood among its row's, and -1 where there is no answer."""
-        self.counts = (self.ranks >= 0).sum(1)
-        self.uncut = self.entries["prompt"], self.entries["answers"][:, : job.answers]
-        self.prompts, self.answers = limits.fit(*self.uncut, self.details["markers"])
+        self.places = self.of_answers("place", -1)
+        """[examples, answers]: where each answer stood among its record's, and -1 where there is no answer."""
+        self.uncut = self.entries["prompt"], self.of_answers("length")
+        self.prompts, self.answers = (
+            (selection.prompts, self._padded(selection.answers))
+            if selection
+            else limits.fit(*self.uncut, self.entries["markers"])
+        )
         """The most tokens that each keeps."""
         self.sizes, self.needed = self.prompts + self.answers.sum(1), limits.needed(self.prompts, self.answers)
         self.was_cut = self.sizes < self.uncut[0] + self.uncut[1].sum(1)
-        self.dropped: list[dict[str, list[int]]] = [dict(store.tally.dropped) for store in stores]
-        """For each store, the rows dropped for each reason."""
+        self.dropped = selection.dropped if selection else [deepcopy(store.tally.dropped) for store in stores]
+        """For each store, the records dropped for each reason."""
         self.overlong = overlong or job.dataset.overlong or job.objective.takes.overlong
-        kept = self._drop()
-        share = job.dataset.eval
-        self.is_split = isinstance(share, float) and not stores[1:]
-        held_out = self._held_out(share) if isinstance(share, float) and self.is_split else self.store_of == 1
-        self.train, self.eval = np.flatnonzero(kept & ~held_out), np.flatnonzero(kept & held_out)
+        self.selection = selection or self._select()
+        self.is_split = self.selection.is_split
+        self.train, self.eval = (np.flatnonzero(self.selection.sides == side) for side in (TRAIN, EVAL))
+
+    def of_answers(self, name: str, absent: int = 0) -> np.ndarray:
+        """[examples, answers]: a field of `ANSWER`."""
+        return self._padded(_joined([store.answers[name] for store in self.stores]), absent)
+
+    def _padded(self, values: np.ndarray, absent: int = 0) -> np.ndarray:
+        padded = np.full(self._present.shape, absent, values.dtype)
+        padded[self._present] = values
+        return padded
+
+    def _select(self) -> Selection:
+        kept, share = self._drop(), self.job.dataset.eval
+        is_split = isinstance(share, float) and not self.stores[1:]
+        held_out = self._held_out(share) if isinstance(share, float) and is_split else self.store_of == 1
+        sides = np.where(kept, np.where(held_out, EVAL, TRAIN), DROPPED)
+        return Selection(sides, self.prompts, self.answers[self._present], self.dropped, is_split)
 
     def _drop(self) -> np.ndarray:
-        answers, present, markers = self.answers, self.ranks >= 0, self.details["markers"]
+        answers, present, markers = self.answers, self._present, self.entries["markers"]
         equal = (self.counts > 1) & (answers.max(1) <= self.entries["shared"])
         equal &= ((answers == answers[:, :1]) | ~present).all(1)
         if not self.job.objective.is_reward_model:
             # With no prompt, an answer's first token is the context for the rest.
-            scored = answers - np.maximum(self.details["unscored"][:, : self.job.answers], self.prompts[:, None] == 0)
+            scored = answers - np.maximum(self.of_answers("unscored"), self.prompts[:, None] == 0)
         else:
             scored = answers + self.prompts[:, None]
         keeps_no_text = (self.prompts < self.uncut[0]) & (self.prompts <= markers) & (markers > 0)
@@ -96,7 +143,7 @@ class Examples:
     def _held_out(self, share: float) -> np.ndarray:
         """Whole prompts or groups, in the order of their hashes: the same whatever the seed, shape or row order."""
         column = self.job.dataset.split_by
-        hashes = self.details["group"] if column else self.entries["prompt_hash"]
+        hashes = self.entries["group"] if column else self.entries["prompt_hash"]
         groups, counts = np.unique(hashes, return_counts=True)
         if len(groups) < 2 and len(hashes):
             unit = f"values of {column!r}" if column else "prompts"
@@ -108,17 +155,21 @@ class Examples:
 
     def whole(self, number: int) -> Example:
         entry = self.entries[number]
-        ends = np.cumsum([entry["start"], entry["prompt"], *entry["answers"][: self.counts[number]]]).tolist()
+        ends = np.cumsum([entry["start"], entry["prompt"], *self.uncut[1][number, : self.counts[number]]]).tolist()
         ids = self.stores[self.store_of[number]].ids
         return Example(ids[ends[0] : ends[1]], [ids[start:end] for start, end in pairwise(ends[1:])])
 
     def __getitem__(self, number: int) -> Example:
-        return self._cut(self.whole(number), number, self.prompts[number], self.answers[number])
+        whole = self.whole(number)
+        if self.selection.cut_prompts and self.prompts[number] < len(whole.prompt):
+            ids, starts = self.selection.cut_prompts
+            whole.prompt = ids[starts[number] : starts[number + 1]]
+        return self._cut(whole, number, self.prompts[number], self.answers[number])
 
     def mismatched(self, number: int, partner: int) -> Example:
         """One example's prompt with another's answer, for KTO's baseline."""
         prompts, answers = self.limits.fit(
-            self.uncut[0][[number]], self.uncut[1][[partner]], self.details["markers"][[number]]
+            self.uncut[0][[number]], self.uncut[1][[partner]], self.entries["markers"][[number]]
         )
         mixed = Example(self.whole(number).prompt, self.whole(partner).answers)
         return self._cut(mixed, number, prompts[0], answers[0])
@@ -126,9 +177,9 @@ class Examples:
     def _cut(self, whole: Example, number: int, length: int, answers: np.ndarray) -> Example:
         prompt = whole.prompt
         if length < len(prompt):
-            detail, keep_end = self.details[number], self.job.dataset.truncation_mode == "keep_end"
-            spans = self.stores[self.store_of[number]].spans[detail["first_span"] :][: detail["spans"]].tolist()
-            text = (int(self.entries["bos"][number]), len(prompt), False)
+            entry, keep_end = self.entries[number], self.job.dataset.truncation_mode == "keep_end"
+            spans = self.stores[self.store_of[number]].spans[entry["first_span"] :][: entry["spans"]].tolist()
+            text = (int(entry["bos"]), len(prompt), False)
             prompt = cut_prompt(prompt, int(length), keep_end, spans or [text])
         return Example(prompt, [answer[:kept] for answer, kept in zip(whole.answers, answers, strict=False)])
 
@@ -144,23 +195,20 @@ class Examples:
     def dropped_counts(self, store: int = 0) -> dict[str, int]:
         return {reason: len(rows) for reason, rows in self.dropped[store].items()}
 
-    def digests(self) -> dict[str, str | None]:
-        held_out = self._digest(1) if self.stores[1:] else None
-        return {"dataset.train": self._digest(0), "dataset.eval": digest_json([held_out, len(self.eval)])}
+    def digest(self) -> str:
+        """Of all that training and evaluation see: tokens, values, weights, ranks, cuts and the split."""
+        digest = xxhash.xxh3_128()
+        own = [self.entries[name] for name in ("row", "source", "prompt", "answers", "value", "weight")]
+        ranks, lengths = self.ranks[self._present], self.uncut[1][self._present]
+        chosen = [self.selection.sides, self.selection.prompts, self.selection.answers]
+        for column in (*own, ranks, lengths, *chosen):
+            digest.update(column.astype("<f8"))
+        for store in self.stores:
+            digest.update(store.ids)
+        return digest.hexdigest()
 
-    def _digest(self, store: int) -> str:
-        """Weights, groups, ranks and cuts by turns count only where they occur, so that older runs still resume."""
-        details = self.stores[store].details
-        in_use = {
-            "weight": (details["weight"] != 1).any(),
-            "group": details["group"].any(),
-            "ranks": self.job.answers > 2,
-        }
-        beyond = [xxhash.xxh3_64_hexdigest(details[name].tobytes()) for name, is_used in in_use.items() if is_used]
-        is_cut = (self.prompts < self.uncut[0])[self.store_of == store]
-        if self.overlong != "drop" and details["spans"][is_cut].any():
-            beyond.append("cut by turns")
-        return digest_json([self.stores[store].digest, beyond]) if beyond else self.stores[store].digest
+    def digests(self) -> dict[str, str | None]:
+        return format_1_digests(self)
 
     def require_some(self) -> None:
         for place, (key, kept) in enumerate((("dataset.train", self.train), ("dataset.eval", self.eval))):
@@ -169,6 +217,38 @@ class Examples:
                 why = ", ".join(f"{count} {reason}" for reason, count in self.dropped_counts(store).items())
                 first = "".join(f"\n{problem}" for problem in self.stores[store].tally.problems[:1])
                 raise Refused(f"{key}: no example is left ({'dropped: ' + why if why else 'it has no rows'}).{first}")
+
+
+def format_1_digests(examples: Examples) -> dict[str, str | None]:
+    """What a run of format 1 knows its data by."""
+    own = [_format_1_digest(examples, place) for place in range(len(examples.stores))]
+    return {"dataset.train": own[0], "dataset.eval": digest_json([own[1] if own[1:] else None, len(examples.eval)])}
+
+
+def _format_1_digest(examples: Examples, place: int) -> str:
+    store, own, slots = examples.stores[place], examples.store_of == place, max(examples.job.dataset.answers, 2)
+
+    def by_slot(name: str, absent: int, dtype: str) -> np.ndarray:
+        table = np.full((len(store.entries), slots), absent, dtype)
+        table[np.arange(slots) < store.entries["answers"][:, None]] = store.answers[name]
+        return table
+
+    head = [("row", "<i8"), ("start", "<i8"), ("prompt", "<i4"), ("answers", "<i4", slots), ("shared", "<i4")]
+    tail = [("bos", "<i4"), ("value", "<f8"), ("prompt_hash", "<u8"), ("answer_hashes", "<u8", slots)]
+    entries = np.zeros(len(store.entries), np.dtype([*head, *tail]))
+    for name in ("row", "start", "prompt", "shared", "bos", "value", "prompt_hash"):
+        entries[name] = store.entries[name]
+    entries["answers"] = by_slot("length", 0, "<i4")
+    entries["answer_hashes"] = by_slot("hash", xxhash.xxh3_64_intdigest(b""), "<u8")
+    digest = xxhash.xxh3_128(store.ids)
+    digest.update(entries.tobytes())
+    # Weights, groups, ranks and cuts by turns count only where they occur.
+    weights, groups, ranks = store.entries["weight"], store.entries["group"], by_slot("rank", -1, "<i2")
+    in_use = ((weights, (weights != 1).any()), (groups, groups.any()), (ranks, slots > 2))
+    beyond = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column, is_used in in_use if is_used]
+    if examples.overlong != "drop" and store.entries["spans"][(examples.prompts < examples.uncut[0])[own]].any():
+        beyond.append("cut by turns")
+    return digest_json([digest.hexdigest(), beyond]) if beyond else digest.hexdigest()
 
 
 def load_examples(

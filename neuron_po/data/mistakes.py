@@ -16,9 +16,7 @@ ROW_MULTIPLE = 128
 
 def warnings(examples: Examples, can_chain_rows: bool) -> list[str]:
     """`can_chain_rows`: the job may set `context`."""
-    tally = Tally()
-    for store in examples.stores:
-        tally.add(store.tally)
+    tally = Tally.total(store.tally for store in examples.stores)
     checks = (
         _unused(examples, tally),
         _missing_columns(examples, tally),
@@ -116,7 +114,7 @@ def _longer_row(job: Job, needed: int, can_chain_rows: bool) -> str:
 
 def _repeats(examples: Examples) -> Iterator[str]:
     train, takes = examples.train, examples.job.objective.takes
-    prompts, answers = examples.entries["prompt_hash"], examples.entries["answer_hashes"][train]
+    prompts, answers = examples.entries["prompt_hash"], examples.of_answers("hash")[train]
     # Odd multipliers make the order count; the sums wrap around.
     order = np.arange(3, 3 + 2 * answers.shape[1], 2, dtype=np.uint64)
     asked, values = prompts[train], examples.values[train].view(np.uint64)

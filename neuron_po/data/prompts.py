@@ -13,6 +13,7 @@ from neuron_po.data.sources.sources import Reader, as_reader
 from neuron_po.data.tokenize.dialect import Dialect, Message
 from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse
 from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.data.tokenize.text_hashes import prompt_text_hash
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
@@ -33,6 +34,8 @@ class Prompt:
     """The row as it was read."""
     output: dict[str, Any]
     """A row of this prompt and the columns that had no role, which needs no `dataset.columns`."""
+    text_hash: int = 0
+    """As in `Examples.text_hashes`."""
 
     @property
     def hash(self) -> int:
@@ -85,6 +88,7 @@ def _prompt(encoder: Encoder, row: Row, number: int) -> Prompt:
         options=renderer.variables | record.template_options,
         columns=columns.content,
         output=_output(record, columns),
+        text_hash=prompt_text_hash(record),
     )
 
 

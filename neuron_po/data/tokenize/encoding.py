@@ -14,9 +14,10 @@ from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.turns import USUAL_ROLES
 from neuron_po.data.sources.rows import BadRow, Row
 from neuron_po.data.tokenize.boundary import Stretch
-from neuron_po.data.tokenize.entries import SPAN, Encoded, Tally, answer_slots, detail_type, entry_type
+from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.prompt_spans import Span
 from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.data.tokenize.text_hashes import prompt_text_hash, text_hash
 from neuron_po.data.tokenize.texts import Texter, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
@@ -28,7 +29,7 @@ Ids = list[int]
 class Encoder:
     def __init__(self, job: Job, renderer: Renderer, each_answer: bool = False) -> None:
         """`each_answer` makes an example of every answer that a row lists, whatever the objective takes."""
-        self.job, self.renderer, self.slots = job, renderer, answer_slots(job)
+        self.job, self.renderer = job, renderer
         self.is_reward_model = job.objective.is_reward_model
         transcripts = Transcripts(renderer.assistant_marker)
         self.layouts = Layouts(job, transcripts, renderer.name is not None, renderer.wraps_text, each_answer)
@@ -62,7 +63,7 @@ class Encoder:
 
     def _tokenize(self, pending: list[tuple[int, Texts]], tally: Tally) -> Encoded:
         encodings = iter(self.renderer.encode([text for _, one in pending for text in self._to_encode(one)]))
-        ids, entries, details, spans = array("i"), [], [], list[Span]()
+        ids, entries, answer_entries, spans = array("i"), [], list[tuple[int, ...]](), list[Span]()
         rows_with_unknown = set()
         for row, one in pending:
             record, asked = one.record, next(encodings)
@@ -70,36 +71,27 @@ class Encoder:
             own_spans = self._token_spans(one, asked, len(prompt), length)
             if self._has_unknown(one, [prompt, *answers]):
                 rows_with_unknown.add(row)
-            absent = self.slots - len(answers)
-            packed = [array("i", answer) for answer in answers] + [array("i")] * absent
             entries.append(
                 (
-                    *(row, len(ids), length, [len(answer) for answer in packed]),
+                    *(row, 0, len(ids), length, len(answer_entries), len(answers), len(spans), len(own_spans)),
                     min((_shared_length(answers[0], other) for other in answers[1:]), default=0),
                     length > 0 and prompt[:1] == self.renderer.bos,
-                    record.value,
-                    hash_ids(prompt if one.prompt else answers[0]),
-                    [xxh3_64_intdigest(answer) for answer in packed],
-                )
-            )
-            details.append(
-                (
-                    record.weight,
+                    *(marker_tokens(length, own_spans), record.value, record.weight),
                     xxh3_64_intdigest(record.group.encode(errors="replace")) if record.group else 0,
-                    [answer.rank for answer in record.answers] + [-1] * absent,
-                    [answer.place for answer in record.answers] + [-1] * absent,
-                    [_unscored(answer) for answer in answers] + [0] * absent,
-                    *(marker_tokens(length, own_spans), len(spans), len(own_spans)),
+                    hash_ids(prompt if one.prompt else answers[0]),
+                    prompt_text_hash(record),
                 )
             )
             spans += own_spans
             ids.fromlist(prompt[:length])
-            for answer in packed:
-                ids += answer
+            for answer, tokens in zip(record.answers, answers, strict=True):
+                ids.fromlist(tokens)
+                hashes = hash_ids(tokens), text_hash(answer.content)
+                answer_entries.append((len(tokens), answer.rank, answer.place, _unscored(tokens), *hashes))
         if rows_with_unknown:
             caution = f"the tokenizer has no token for some characters, which are trained as {self.unknown}"
             tally.cautions[caution] += len(rows_with_unknown)
-        arrays = np.array(entries, entry_type(self.slots)), np.array(details, detail_type(self.slots))
+        arrays = np.array(entries, ENTRY), np.array(answer_entries, ANSWER)
         return Encoded(np.array(ids, np.int32), *arrays, np.array(list(map(tuple, spans)), SPAN), tally)
 
     def _to_encode(self, one: Texts) -> Iterator[str]:

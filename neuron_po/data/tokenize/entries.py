@@ -1,56 +1,53 @@
 """What is stored of tokenized rows."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from neuron_po.data.formats.notes import Notes
-from neuron_po.job import Job
 
+ENTRY = np.dtype(
+    [
+        ("row", "<i8"),  # the record's number, counted through all sources
+        ("source", "<i4"),
+        ("start", "<i8"),  # among the ids: the prompt, then each answer
+        ("prompt", "<i4"),  # tokens
+        ("first_answer", "<i8"),
+        ("answers", "<i4"),
+        ("first_span", "<i8"),
+        ("spans", "<i4"),
+        ("shared", "<i4"),  # tokens that open all answers
+        ("bos", "<i4"),  # 1 where the prompt opens with a BOS that a cut must keep
+        ("markers", "<i4"),  # the prompt's tokens that no cut can take
+        ("value", "<f8"),
+        ("weight", "<f8"),
+        ("group", "<u8"),  # a hash of the value in `dataset.split_by`
+        ("prompt_hash", "<u8"),  # of its ids
+        ("text_hash", "<u8"),  # of the prompt's own text
+    ]
+)
+"""One example."""
+ANSWER = np.dtype(
+    [
+        ("length", "<i4"),
+        ("rank", "<i2"),  # 0 for the best; equal for ties
+        ("place", "<i2"),  # among the record's answers
+        ("unscored", "<i4"),  # tokens before the first scored one
+        ("hash", "<u8"),  # of its ids
+        ("text_hash", "<u8"),
+    ]
+)
 SPAN = np.dtype([("start", "<i4"), ("end", "<i4"), ("opens_exchange", "?")])
 """A turn's own text, among its prompt's tokens."""
 NAMES_KEPT, PROBLEMS_KEPT = 500, 3
 OTHER_PLACES = "(further places)"
 
 
-def answer_slots(job: Job) -> int:
-    return max(job.answers, 2)
-
-
-def entry_type(slots: int) -> np.dtype:
-    """One example. Its ids lie together from `start`: the prompt, then each answer.
-
-    Runs know their data by a digest of these bytes, so a new field goes in `detail_type`.
-    """
-    return np.dtype(
-        [
-            ("row", "<i8"),
-            ("start", "<i8"),
-            ("prompt", "<i4"),
-            ("answers", "<i4", slots),
-            ("shared", "<i4"),  # tokens that open all answers
-            ("bos", "<i4"),  # 1 where the prompt opens with a BOS that a cut must keep
-            ("value", "<f8"),
-            ("prompt_hash", "<u8"),
-            ("answer_hashes", "<u8", slots),
-        ]
-    )
-
-
-def detail_type(slots: int) -> np.dtype:
-    return np.dtype(
-        [
-            ("weight", "<f8"),
-            ("group", "<u8"),  # a hash of the value in `dataset.split_by`
-            ("ranks", "<i2", slots),
-            ("places", "<i2", slots),
-            ("unscored", "<i4", slots),  # tokens before an answer's first scored one
-            ("markers", "<i4"),  # the prompt's tokens that no cut can take
-            ("first_span", "<i8"),
-            ("spans", "<i4"),
-        ]
-    )
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of some consecutive pieces starts."""
+    return np.cumsum(lengths, dtype=np.int64) - lengths
 
 
 @dataclass
@@ -79,6 +76,13 @@ class Tally:
 
     def drop(self, row: int, reason: str) -> None:
         self.dropped.setdefault(reason, []).append(row)
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
 
     def note(self, notes: Notes) -> None:
         for name, remedy in notes.unused.items():
@@ -115,6 +119,6 @@ class Encoded:
 
     ids: np.ndarray
     entries: np.ndarray
-    details: np.ndarray
+    answers: np.ndarray
     spans: np.ndarray
     tally: Tally

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.sources.rows import BadRow, Row
 from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.encoding import Encoder
-from neuron_po.data.tokenize.entries import SPAN, Encoded, Tally, answer_slots, detail_type, entry_type
+from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.files import digest_files, digest_json, home, read_json, sync, write_json
 from neuron_po.job import Job
@@ -32,7 +33,7 @@ CHUNK_ROWS, CHUNK_CHARACTERS = 500, 1_000_000
 MAX_DEFAULT_PROCESSES = 16
 CHUNKS_WORTH_A_POOL = 8
 Chunk = tuple[list[Row], int]
-_ARRAYS = ("ids", "entries", "details", "spans")
+_ARRAYS = {"ids": np.dtype("<i4"), "entries": ENTRY, "answers": ANSWER, "spans": SPAN}
 _READ_SETTINGS = {
     "columns",
     "labels",
@@ -50,12 +51,16 @@ _READ_SETTINGS = {
 class Store:
     ids: np.ndarray
     entries: np.ndarray
-    details: np.ndarray
+    answers: np.ndarray
     spans: np.ndarray
-    tally: Tally
+    tallies: list[Tally]
+    """For each source."""
     digest: str
-    """Of the ids and the entries."""
     reused: bool
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally.total(self.tallies)
 
     @property
     def rows(self) -> int:
@@ -88,19 +93,18 @@ def tokenize(job: Job, renderer: Renderer, reader: Reader, each_answer: bool = F
             except BaseException:
                 shutil.rmtree(folder)
                 raise
-    about, slots = read_json(folder / "about.json"), answer_slots(job)
-    types = (np.dtype("<i4"), entry_type(slots), detail_type(slots), SPAN)
-    ids, entries, details, spans = (_mapped(folder / name, dtype) for name, dtype in zip(_ARRAYS, types, strict=True))
-    return Store(ids, entries, details, spans, Tally(**about["tally"]), about["digests"][0], reused)
+    about = read_json(folder / "about.json")
+    ids, entries, answers, spans = (_mapped(folder / name, dtype) for name, dtype in _ARRAYS.items())
+    return Store(ids, entries, answers, spans, [Tally(**one) for one in about["tallies"]], about["digest"], reused)
 
 
-def _digests(folder: Path) -> list[str]:
-    return [digest_files(folder / name for name in names) for names in (_ARRAYS[:2], _ARRAYS[2:])]
+def _digest(folder: Path) -> str:
+    return digest_files(folder / name for name in _ARRAYS)
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return read_json(folder / "about.json")["digests"] == _digests(folder)
+        return read_json(folder / "about.json")["digest"] == _digest(folder)
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -111,7 +115,7 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
 
 def _write(folder: Path, encoder: Encoder, reader: Reader) -> bool:
     """False, with nothing finished, as soon as the rows turn out to be both chats and strings that could be chats."""
-    tally, ids, spans = Tally(), 0, 0
+    tally, ids, answers, spans = Tally(), 0, 0, 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
         advance = stack.enter_context(console.progress(f"Tokenizing {reader.key}", reader.expected_rows()))
@@ -120,14 +124,15 @@ def _write(folder: Path, encoder: Encoder, reader: Reader) -> bool:
             if tally.chats and tally.could_be_chats:
                 return False
             chunk.entries["start"] += ids
-            chunk.details["first_span"] += spans
-            ids, spans = ids + len(chunk.ids), spans + len(chunk.spans)
+            chunk.entries["first_answer"] += answers
+            chunk.entries["first_span"] += spans
+            ids, answers, spans = ids + len(chunk.ids), answers + len(chunk.answers), spans + len(chunk.spans)
             for name, file in files.items():
                 file.write(getattr(chunk, name).tobytes())
             advance(chunk.tally.rows)
     for name in _ARRAYS:
         sync(folder / name)
-    write_json(folder / "about.json", {"tally": vars(tally), "digests": _digests(folder)})
+    write_json(folder / "about.json", {"tallies": [vars(tally)], "digest": _digest(folder)})
     return True
 
 

@@ -1,0 +1,39 @@
+"""Hashes of what a record says, whatever its layout, the template, the tokenizer and `dataset.system`.
+
+Runs store them, and the held-out split follows from them, so they must not change between releases.
+"""
+
+import json
+from collections.abc import Iterator
+
+from xxhash import xxh3_64_intdigest
+
+from neuron_po.data.formats.records import Record
+from neuron_po.data.formats.transcripts import turn_texts
+from neuron_po.data.formats.turns import Content
+from neuron_po.data.tokenize.tags import words_end, words_start
+
+# The alpaca template joins an instruction and its input with this.
+_INPUT_HEADING = "\n\n### Input:\n"
+
+
+def text_hash(content: Content) -> int:
+    """Letter case and spacing do not count."""
+    words = " ".join(_texts(content)).replace(_INPUT_HEADING, " ").casefold().split()
+    return xxh3_64_intdigest(" ".join(words).encode(errors="replace"))
+
+
+def prompt_text_hash(record: Record) -> int:
+    """A bare text has no prompt, and stands for itself."""
+    return text_hash(record.prompt or (record.answers[0].content if record.answers else ""))
+
+
+def _texts(content: Content) -> Iterator[str]:
+    if isinstance(content, str):
+        turns = [content[start:end] for _, start, end in turn_texts(content)]
+        yield from [text[words_start(text) : words_end(text)] for text in turns] or [content]
+        return
+    for turn in content:
+        if turn.column != "dataset.system":
+            yield from (turn.reasoning, turn.text)
+            yield from (json.dumps([call.name, call.arguments], sort_keys=True, default=str) for call in turn.calls)
