@@ -12,7 +12,7 @@ from neuron_po.data.cutting import LengthLimits, cut_prompt
 from neuron_po.data.formats.layouts import EQUAL
 from neuron_po.data.sources.sources import as_reader
 from neuron_po.data.tokenize.renderer import Renderer
-from neuron_po.data.tokenize.store import Store, tokenize
+from neuron_po.data.tokenize.store import Store, tokenize, tokenize_in_memory
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json
 from neuron_po.job import Job
@@ -79,7 +79,7 @@ class Examples:
         self.weights, self.counts = np.ascontiguousarray(self.entries["weight"]), self.entries["answers"]
         self.text_hashes = self.entries["text_hash"]
         """Of each prompt's own text: the same with any template, tokenizer and `dataset.system`."""
-        self._present = np.arange(job.answers) < self.counts[:, None]
+        self._present = np.arange(self.counts.max(initial=job.answers)) < self.counts[:, None]
         self.ranks = self.of_answers("rank", -1).astype(np.int64)
         """[examples, answers]: 0 for the best answer, equal for ties, and -1 where there is no answer."""
         self.places = self.of_answers("place", -1)
@@ -99,6 +99,16 @@ class Examples:
         self.selection = selection or self._select()
         self.is_split = self.selection.is_split
         self.train, self.eval = (np.flatnonzero(self.selection.sides == side) for side in (TRAIN, EVAL))
+
+    @property
+    def chats(self) -> bool:
+        """Whether the training data went through the chat template."""
+        return self.stores[0].tally.chats > 0
+
+    @property
+    def most_answers(self) -> int:
+        """In one example that is kept."""
+        return int(self.counts[self.selection.sides != DROPPED].max(initial=1))
 
     def of_answers(self, name: str, absent: int = 0) -> np.ndarray:
         """[examples, answers]: a field of `ANSWER`."""
@@ -226,7 +236,7 @@ def format_1_digests(examples: Examples) -> dict[str, str | None]:
 
 
 def _format_1_digest(examples: Examples, place: int) -> str:
-    store, own, slots = examples.stores[place], examples.store_of == place, max(examples.job.dataset.answers, 2)
+    store, own, slots = examples.stores[place], examples.store_of == place, examples.job.dataset.answers or 2
 
     def by_slot(name: str, absent: int, dtype: str) -> np.ndarray:
         table = np.full((len(store.entries), slots), absent, dtype)
@@ -258,16 +268,19 @@ def load_examples(
     train: Any = None,
     evaluation: Any = None,
     each_answer: bool = False,
+    cache: bool = True,
 ) -> Examples:
     """`train` and `evaluation` are data from Python or Readers, which take the place of what the job names.
 
     `each_answer` makes an example of every answer that a row lists, and cuts what is too long.
+    Without `cache`, nothing is left on disk.
     """
     readers = [as_reader(job.dataset.train if train is None else train, "dataset.train")]
     if evaluation is not None or not isinstance(job.dataset.eval, float | None):
         readers.append(as_reader(job.dataset.eval if evaluation is None else evaluation, "dataset.eval"))
     # The held-out data has the training data's format.
-    stores = [tokenize(job, renderer, readers[0], each_answer)]
+    read = tokenize if cache else tokenize_in_memory
+    stores = [read(job, renderer, readers[0], each_answer)]
     renderer = replace(renderer, wraps_text=True) if stores[0].tally.chats else renderer
-    stores += [tokenize(job, renderer, reader, each_answer) for reader in readers[1:]]
+    stores += [read(job, renderer, reader, each_answer) for reader in readers[1:]]
     return Examples(job, stores, limits, "truncate" if each_answer else None)

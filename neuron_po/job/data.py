@@ -37,28 +37,16 @@ Role = Literal[
     "score",
     "margin",
     "weight",
+    "train",
+    "skip",
+    "rated_turn",
+    "reasoning",
+    "rejected_reasoning",
 ]
 RANKING_ROLES = {"responses", "scores", "ranks", "winner"}
-_ROLES_OF_SOME = {"chosen", "rejected", "response", "label", "score", "margin", "text", *RANKING_ROLES}
+_ROLES_OF_SOME = {"chosen", "rejected", "response", "label", "score", "margin", "text", "rated_turn", *RANKING_ROLES}
 LabelValues = Annotated[list[StrictBool | int | float | str], OneOrMany]
-
-
-class Source(Section):
-    path: Text
-    """A file, folder, glob or hub id."""
-    name: Text | None = None
-    """A hub data set's configuration."""
-    split: Text | None = None
-    """The split of a hub data set, a saved one, or a folder of split files."""
-    revision: Text | None = None
-    """A hub data set's branch, tag or commit."""
-    data_files: Annotated[list[Text], OneOrMany] | None = None
-    """Which files of a hub data set to read."""
-    max_rows: Count | None = None
-    """Read only the first so many rows."""
-
-
-Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
+Repeat = Annotated[Literal["duplicates", "contradictions"], AnyCase]
 
 
 class Labels(Section):
@@ -75,6 +63,34 @@ class Labels(Section):
         return self
 
 
+class Source(Section):
+    path: Text
+    """A file, folder, glob or hub id."""
+    name: Text | None = None
+    """What `plan` and the held-out figures call it. For a hub data set with no `subset`, also its configuration."""
+    subset: Text | None = None
+    """A hub data set's configuration."""
+    split: Text | None = None
+    """The split of a hub data set, a saved one, or a folder of split files."""
+    revision: Text | None = None
+    """A hub data set's branch, tag or commit."""
+    data_files: Annotated[list[Text], OneOrMany] | None = None
+    """Which files of a hub data set to read."""
+    max_rows: Count | None = None
+    """Read only the first so many records."""
+    columns: dict[Role, Text | None] | None = None
+    """Added to `dataset.columns`, for this source."""
+    labels: Labels | None = None
+    """In place of `dataset.labels`, for this source."""
+    system: Text | None = None
+    """In place of `dataset.system`, for this source."""
+    weight: Positive | None = None
+    """Its share of the training examples, relative to the other weights. Give every source one, or none."""
+
+
+Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
+
+
 class Data(Section):
     train: Sources | None = None
     """A file, folder, glob, hub id, `{path, name, split, revision}`, or a list of these."""
@@ -82,8 +98,18 @@ class Data(Section):
     """The same, or a fraction of `train` to hold out, split by prompt."""
     split_by: Text | None = None
     """With a fraction in `eval`: a column, such as a user's id, whose groups each stay on one side."""
+    exact_split: bool = False
+    """Hold out exactly that fraction. A prompt may then change sides when the data grows."""
+    drop: Annotated[list[Repeat], OneOrMany] = Field(default_factory=list)
+    """Leave out `duplicates`, `contradictions` or both."""
     columns: dict[Role, Text | None] = Field(default_factory=dict)
     """Role to column, or to a dotted path into one; null turns a role off. docs/data.md lists the roles."""
+    ignore: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
+    """Columns, or dotted paths into them, to leave unused even where they look as if they mattered."""
+    speakers: dict[Text, Text] = Field(default_factory=dict)
+    """The role of each speaker that has another name, such as `{tutor: assistant}`."""
+    literal: bool = False
+    """Infer nothing: read only the usual names and `columns`, and keep strings and transcripts as text."""
     answers: Annotated[Count, Field(ge=2, le=MAX_ANSWERS)] = 2
     """The most answers that a ranking keeps, up to 64: the best, the worst and an even spread between."""
     winners: dict[Text, Text] | None = None
@@ -98,6 +124,8 @@ class Data(Section):
     """auto, model, none, chatml, llama_3, zephyr, gemma, phi_3, alpaca, or a Jinja file."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. A row's own win."""
+    tokenizer: Annotated[Literal["published", "transformers"], AnyCase] = "published"
+    """`published` is tokenizer.json as it is. `transformers` is what the installed AutoTokenizer makes of it."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in a prompt and one answer. Default: what the row holds."""
     max_prompt_length: Count | None = None
@@ -108,6 +136,8 @@ class Data(Section):
     """Which end of a long prompt stays."""
     overlong: Annotated[Literal["truncate", "cut_end", "drop"], AnyCase] | None = None
     """For an example that does not fit. `cut_end` cuts only answers, as TRL does. Default: truncate; `reward`: drop."""
+    cut_to_row: bool | None = None
+    """Whether `context`, or else a row of `shape`, is a length limit. Default: with `overlong` and no `max_length`."""
     on_error: Annotated[Literal["refuse", "skip"], AnyCase] = "refuse"
     """`skip` drops and counts malformed rows."""
     num_proc: Count | None = None
@@ -136,11 +166,19 @@ class Data(Section):
         read = takes.roles | (RANKING_ROLES if ranks else set()) | ({"text"} if takes.every_turn else set())
         if takes.value == "score" or self.threshold is not None:
             read |= {"responses", "scores", "score"}
+        if takes.value in ("label", "score"):
+            read |= {"rated_turn"}
+        if takes.every_turn:
+            read |= {"responses", "scores", "ranks"}
         for key, is_idle, reason in (
             ("labels", self.labels and takes.value != "label", "only kto reads labels"),
             ("threshold", self.threshold is not None and takes.value != "label", "only kto makes labels of scores"),
             ("labels", self.labels and self.threshold is not None, "dataset.threshold makes the labels"),
-            ("answers", self.answers != 2 and takes.answers == 1, f"the {loss} loss takes one answer at a time"),
+            (
+                "answers",
+                self.answers not in (None, 2) and takes.answers == 1,
+                f"the {loss} loss takes one answer at a time",
+            ),
             ("winners", self.winners and not ranks, f"the {loss} loss compares no answers"),
             ("system", self.system and self.chat_template == "none", "there is no chat template to write it with"),
             ("chat_template_kwargs", self.chat_template_kwargs and self.chat_template == "none", "no template is used"),

@@ -63,9 +63,9 @@ def test_one_bos_only_where_the_tokenizer_adds_one(kit):
 
 def test_a_chat_is_its_whole_render_with_one_stop_token(kit):
     prompt, answers = kit.one(pair([user("why")], [assistant("yes")], [assistant("no")]))
-    assert prompt == kit.renderer([user("why")], add_generation_prompt=True)
+    assert prompt == kit.chat([user("why")], add_generation_prompt=True)
     assert [prompt + answer for answer in answers] == [
-        kit.renderer([user("why"), assistant(text)]) for text in ("yes", "no")
+        kit.chat([user("why"), assistant(text)]) for text in ("yes", "no")
     ]
     assert [answer.count(kit.eos) for answer in answers] == [1, 1]
 
@@ -134,7 +134,7 @@ def test_a_prompt_that_is_no_prefix_stays_as_generation_sees_it(kit):
     Path("think.jinja").write_text(kit.tokenizer.chat_template.removesuffix("{% endif %}") + "<think>{% endif %}")
     row = pair([user("why")], [assistant("yes")], [assistant("no")])
     _, answers = kit.one(row)
-    asked = kit.renderer(row["prompt"], add_generation_prompt=True, chat_template=Path("think.jinja").read_text())
+    asked = kit.chat(row["prompt"], add_generation_prompt=True, chat_template=Path("think.jinja").read_text())
     assert kit.one(row, dataset__chat_template="think.jinja") == (asked, answers)
 
 
@@ -158,7 +158,7 @@ def test_turns_that_lose_their_reasoning_in_history_keep_the_whole_render(kit):
     Path("reasoning.jinja").write_text(template)
     turns, eos = [user("what"), assistant("hm | a cat"), user("why"), assistant("so | it is")], kit.tokenizer.eos_token
     prompt, (answer,) = kit.one({"messages": turns}, type="sft", dataset__chat_template="reasoning.jinja")
-    assert prompt + [token if token >= 0 else ~token for token in answer] == kit.renderer(turns, chat_template=template)
+    assert prompt + [token if token >= 0 else ~token for token in answer] == kit.chat(turns, chat_template=template)
     assert kit.scored({"messages": turns}, dataset__chat_template="reasoning.jinja") == f"a cat{eos}\nso | it is{eos}\n"
 
 
@@ -183,7 +183,7 @@ def test_an_implicit_prompt_and_each_answer_rebuild_the_original(kit, chosen, re
 def test_history_is_kept_and_the_prompt_appears_once(kit):
     asked = [user("what"), assistant("a cat"), user("why")]
     prompt, _ = kit.one(pair("what", [*asked, assistant("yes")], [*asked, assistant("no")]))
-    assert prompt == kit.renderer(asked, add_generation_prompt=True)
+    assert prompt == kit.chat(asked, add_generation_prompt=True)
 
 
 def test_tools_reach_the_template_or_the_template_is_refused(kit):

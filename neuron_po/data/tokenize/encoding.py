@@ -29,7 +29,7 @@ Ids = list[int]
 class Encoder:
     def __init__(self, job: Job, renderer: Renderer, each_answer: bool = False) -> None:
         """`each_answer` makes an example of every answer that a row lists, whatever the objective takes."""
-        self.job, self.renderer = job, renderer
+        self.job, self.renderer, self.each_answer = job, renderer, each_answer
         self.is_reward_model = job.objective.is_reward_model
         transcripts = Transcripts(renderer.assistant_marker)
         self.layouts = Layouts(job, transcripts, renderer.name is not None, renderer.wraps_text, each_answer)

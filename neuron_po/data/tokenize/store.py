@@ -8,16 +8,19 @@ import os
 import shutil
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from filelock import FileLock
+from xxhash import xxh3_128_hexdigest
 
 from neuron_po import console
 from neuron_po.data.formats.columns import known_columns
@@ -34,16 +37,10 @@ MAX_DEFAULT_PROCESSES = 16
 CHUNKS_WORTH_A_POOL = 8
 Chunk = tuple[list[Row], int]
 _ARRAYS = {"ids": np.dtype("<i4"), "entries": ENTRY, "answers": ANSWER, "spans": SPAN}
-_READ_SETTINGS = {
-    "columns",
-    "labels",
-    "on_error",
-    "answers",
-    "winners",
-    "threshold",
-    "system",
-    "split_by",
-    "chat_template",
+# These act on tokenized examples, or count by what they lead to. Any other key of `dataset` may change the tokens.
+_LATER_SETTINGS = {
+    *("train", "eval", "split_by", "exact_split", "drop", "num_proc", "tokenizer", "truncation_mode"),
+    *("max_length", "max_prompt_length", "max_completion_length", "overlong", "cut_to_row"),
 }
 
 
@@ -73,7 +70,7 @@ class Store:
 
 def tokenize(job: Job, renderer: Renderer, reader: Reader, each_answer: bool = False) -> Store:
     data, objective = job.dataset, job.objective
-    settings = [data.model_dump(include=_READ_SETTINGS), isinstance(data.eval, float) and data.split_by, each_answer]
+    settings = [data.model_dump(exclude=_LATER_SETTINGS), isinstance(data.eval, float) and data.split_by, each_answer]
     # The reading code is part of the key, so a release that corrects it never meets its own old results.
     code = digest_files(sorted(Path(__file__).parents[1].rglob("*.py")))
     key = digest_json(
@@ -87,15 +84,22 @@ def tokenize(job: Job, renderer: Renderer, reader: Reader, each_answer: bool = F
         if not reused:
             folder.mkdir(exist_ok=True)
             try:
-                # One file has one format: where some rows are chats, rows of plain strings become chats too.
-                if not _write(folder, Encoder(job, renderer, each_answer), reader):
-                    _write(folder, Encoder(job, replace(renderer, wraps_text=True), each_answer), reader)
+                _write_folder(folder, Encoder(job, renderer, each_answer), reader)
             except BaseException:
                 shutil.rmtree(folder)
                 raise
     about = read_json(folder / "about.json")
     ids, entries, answers, spans = (_mapped(folder / name, dtype) for name, dtype in _ARRAYS.items())
     return Store(ids, entries, answers, spans, [Tally(**one) for one in about["tallies"]], about["digest"], reused)
+
+
+def tokenize_in_memory(job: Job, renderer: Renderer, reader: Reader, each_answer: bool = False) -> Store:
+    """For a few records that will not be read again."""
+    files = {name: BytesIO() for name in _ARRAYS}
+    tallies = _write(files, Encoder(job, renderer, each_answer), reader, lambda records: None)
+    ids, entries, answers, spans = (np.frombuffer(files[name].getvalue(), dtype) for name, dtype in _ARRAYS.items())
+    digest = xxh3_128_hexdigest(b"".join(file.getvalue() for file in files.values()))
+    return Store(ids, entries, answers, spans, tallies, digest, reused=False)
 
 
 def _digest(folder: Path) -> str:
@@ -113,16 +117,25 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
 
 
-def _write(folder: Path, encoder: Encoder, reader: Reader) -> bool:
-    """False, with nothing finished, as soon as the rows turn out to be both chats and strings that could be chats."""
-    tally, ids, answers, spans = Tally(), 0, 0, 0
+def _write_folder(folder: Path, encoder: Encoder, reader: Reader) -> None:
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
         advance = stack.enter_context(console.progress(f"Tokenizing {reader.key}", reader.expected_rows()))
-        for chunk in stack.enter_context(closing(_encode(encoder, reader))):
+        tallies = _write(files, encoder, reader, advance)
+    for name in _ARRAYS:
+        sync(folder / name)
+    write_json(folder / "about.json", {"tallies": [vars(tally) for tally in tallies], "digest": _digest(folder)})
+
+
+def _write(
+    files: Mapping[str, IO[bytes]], encoder: Encoder, reader: Reader, advance: Callable[[int], None]
+) -> list[Tally]:
+    tally, ids, answers, spans = Tally(), 0, 0, 0
+    with closing(_encode(encoder, reader)) as chunks:
+        for chunk in chunks:
             tally.add(chunk.tally)
             if tally.chats and tally.could_be_chats:
-                return False
+                break
             chunk.entries["start"] += ids
             chunk.entries["first_answer"] += answers
             chunk.entries["first_span"] += spans
@@ -130,10 +143,14 @@ def _write(folder: Path, encoder: Encoder, reader: Reader) -> bool:
             for name, file in files.items():
                 file.write(getattr(chunk, name).tobytes())
             advance(chunk.tally.rows)
-    for name in _ARRAYS:
-        sync(folder / name)
-    write_json(folder / "about.json", {"tallies": [vars(tally)], "digest": _digest(folder)})
-    return True
+        else:
+            return [tally]
+    # One file has one format: where some records are chats, those of plain strings become chats too.
+    for file in files.values():
+        file.seek(0)
+        file.truncate()
+    wrapping = Encoder(encoder.job, replace(encoder.renderer, wraps_text=True), encoder.each_answer)
+    return _write(files, wrapping, reader, advance)
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
