@@ -69,6 +69,7 @@ class Objective:
     loss_names: ClassVar[tuple[str, ...]]
     """The first is the default."""
     options: ClassVar[Mapping[str, Option]] = {}
+    default_learning_rate: ClassVar[float] = 5e-5
     combines_losses: ClassVar[bool] = False
     is_reward_model: ClassVar[bool] = False
     """True for a model whose head gives one number, read at an answer's last token."""

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class Sft(Objective):
     description = "demonstrations (SFT)"
     loss_names = ("nll", "dft")
+    # LoRA's best rate is about ten times full tuning's (thinkingmachines.ai/blog/lora).
+    default_learning_rate = 3e-4
 
     def data_taken(self, roles: Collection[str]) -> Takes:
         return Takes(every_turn=True)
