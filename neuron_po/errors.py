@@ -56,3 +56,24 @@ def explain(error: BaseException) -> NeuronPoError | None:
 def first_line(error: BaseException) -> str:
     """What a library's error says, without its pages of advice."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def hub_problem(error: BaseException) -> str:
+    """Why a request to the Hub failed, and the remedy. Libraries wrap the Hub's error, so its causes are read too."""
+    from huggingface_hub import errors as hub
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    cause: BaseException | None = error
+    is_offline = False
+    while cause is not None:
+        if isinstance(cause, hub.GatedRepoError):
+            return f"the repository is gated. Accept its licence on its page on the Hub, then {log_in}."
+        if isinstance(cause, hub.RepositoryNotFoundError | hub.HFValidationError):
+            return f"there is no such folder here, and no such repository on the Hub. If it is private, {log_in}."
+        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
+            return f"the Hub denies access. With a token that has the right, {log_in}."
+        is_offline |= isinstance(cause, hub.LocalEntryNotFoundError)
+        cause = cause.__cause__
+    if is_offline:
+        return "it is not in the local cache, and the Hub cannot be reached. Check the network and HF_HUB_OFFLINE."
+    return first_line(error)
