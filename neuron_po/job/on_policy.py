@@ -11,6 +11,7 @@ from neuron_po.job.fields import Count, NotNegative, Number, OneOrMany, Positive
 
 MAX_REWARDS = 32
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
+FUNCTION_IN_MODULE = re.compile(r"[A-Za-z_][\w.]*:\w+")
 PYTHON_PREFIX = "python:"
 """In a stored job, this and a name stand for a reward function that was passed from Python."""
 
@@ -40,7 +41,7 @@ def _reward_source(value: Any) -> Any:
 
 class RewardSource(Section):
     source: Annotated[str | Callable[..., Any], PlainValidator(_reward_source), WithJsonSchema({"type": "string"})]
-    """file.py:name, a Python function, a reward run, or a classifier with one label."""
+    """file.py:name, module:name, a Python function, a reward run, or a classifier with one label."""
     weight: Annotated[float, Number] = 1.0
     """Its weight in the sum."""
     timeout: Positive = 600

@@ -8,7 +8,7 @@ from typing import Any
 
 from neuron_po.job.data import TEMPLATE_WORDS
 from neuron_po.job.documents import Document, assign, lookup
-from neuron_po.job.on_policy import FUNCTION_IN_FILE, PYTHON_PREFIX
+from neuron_po.job.on_policy import FUNCTION_IN_FILE, FUNCTION_IN_MODULE, PYTHON_PREFIX
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
@@ -44,7 +44,7 @@ def _absolute_reward(value: Any, base: Path) -> Any:
         return {**value, "source": _absolute_reward(value["source"], base)}
     if not isinstance(value, str) or value.startswith(PYTHON_PREFIX):
         return value
-    if FUNCTION_IN_FILE.fullmatch(value):
+    if FUNCTION_IN_FILE.fullmatch(value) or FUNCTION_IN_MODULE.fullmatch(value):
         return _absolute_function(value, base)
     return _absolute(value, base, may_be_hub_id=True)
 

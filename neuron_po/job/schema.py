@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from neuron_po.job.data import Data
-from neuron_po.job.fields import AnyCase, Auto, Count, Fraction, Positive, Section, Text, Whole
+from neuron_po.job.fields import AnyCase, Auto, Count, Fraction, OneOrMany, Positive, Section, Text, Whole
 from neuron_po.job.loss import OPTIONS, Loss, check_loss
 from neuron_po.job.on_policy import Rewards, Rollout
 from neuron_po.job.train import Train
@@ -25,7 +25,9 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapter's input."""
     target_modules: Text | Annotated[list[Text], Field(min_length=1)] = "auto"
-    """`auto` (every linear layer but the head), or layer names."""
+    """`auto` (every linear layer but the head, and routed experts), or layer names, also `embed_tokens`, `lm_head`."""
+    expert_rank: Auto | Annotated[Whole, Field(le=1024)] = "auto"
+    """The rank on routed experts; 0 leaves them frozen. `auto`: `rank` over the experts a token takes, at least 1."""
     trainable_tokens: Auto | list[Text | Whole] = "auto"
     """Tokens, as text or ids, whose embedding rows train. `auto`: those of a named template."""
 
@@ -55,6 +57,8 @@ class Job(Section):
     """A hub id or a folder, with safetensors weights."""
     adapter: Text | None = None
     """A PEFT adapter to continue from. It is part of the reference, and its tokenizer and LoRA layout win."""
+    ignore_files: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
+    """Files and tensors in the model's or the adapter's folder to leave unused, as shell patterns."""
     reference: Reference | None = None
     """Score the reference with these instead, before the policy loads."""
     output_dir: Text = ""
@@ -82,8 +86,8 @@ class Job(Section):
     """Keep the frozen weights in 4 or 8 bits. A checkpoint that bitsandbytes saved stays as it was saved."""
     compile: Auto | bool = "auto"
     """Use torch.compile. auto: only on `neuron`."""
-    replay: Auto | bool = False
-    """On `xla`, trace each program once and replay it. Not with dropout; auto then traces, and says so."""
+    replay: Auto | bool = "auto"
+    """On `xla`, trace each program once and replay it. auto: unless there is dropout."""
     compiler_flags: list[Text] = Field(default_factory=list)
     """Further flags for neuronx-cc, such as `-O1`."""
     world_size: Auto | Annotated[Count, Field(le=65_536)] = "auto"
@@ -96,6 +100,8 @@ class Job(Section):
     """A folder, s3://bucket/prefix or hf://owner/repo: pulled from on a miss, pushed to on request."""
     packaging: Annotated[Literal["adapter", "merged_model", "model_and_adapter"], AnyCase] = "adapter"
     """adapter, merged_model or model_and_adapter."""
+    merged_dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
+    """The dtype of a merged export. auto: the base checkpoint's."""
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -170,6 +176,8 @@ class Job(Section):
         if objective.is_reward_model and self.rollout:
             raise ValueError(f"{'reward' if self.reward else 'rollout'}: a reward model writes no text; remove it")
         if not self.reward:
+            if getattr(objective, "needs_reward", False):
+                raise ValueError(f"reward: is required, since {self.type} trains on the model's own scored answers")
             return
         if self.sampling.n < 2 and objective.takes.value != "label":
             raise ValueError("rollout.n: a reward compares a prompt's answers, so sample at least 2")
