@@ -15,6 +15,8 @@ from neuron_po.errors import Refused
 
 FORMAT_VERSION = 1
 """Of every stored file that has no version of its own."""
+# SageMaker's agent puts such empty files beside each checkpoint file, and removes them when it likes.
+_UPLOAD_MARKERS = (".sagemaker-uploading", ".sagemaker-uploaded")
 
 
 def home() -> Path:
@@ -92,7 +94,11 @@ def read_json(path: Path) -> Any:
 
 
 def files_under(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix not in _UPLOAD_MARKERS)
+
+
+def names_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in files_under(folder)]
 
 
 def check_version(stored: dict[str, Any], name: object, newest: int = FORMAT_VERSION) -> None:

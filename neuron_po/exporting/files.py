@@ -15,8 +15,9 @@ from neuron_po.model.describe.config_compat import Settings, for_both_versions
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.weights.files import CONFIG, local_file
 from neuron_po.model.weights.weights import Weights
+from neuron_po.runs.folder import GENERATION_CONFIG
 
-GENERATION_CONFIG, BASE_CONFIG = "generation_config.json", "base_config.json"
+BASE_CONFIG = "base_config.json"
 # A wrapper's processor reads these, and servers do not start without them.
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # They describe the base model's files, code or head, and no longer hold.

@@ -13,18 +13,12 @@ from neuron_po.exporting import card
 from neuron_po.exporting.files import require_exportable, save_base_config, save_tokenizer
 from neuron_po.exporting.merging import save_merged
 from neuron_po.exporting.serving import serving_warnings
-from neuron_po.files import FORMAT_VERSION, digest_files, write_json
+from neuron_po.files import FORMAT_VERSION, digest_files, names_under, write_json
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.weights.adapter import save_adapter
 from neuron_po.model.weights.weights import Weights
-from neuron_po.runs import own_tokenizer
-from neuron_po.runs.exports import (
-    EDITABLE,
-    Progress,
-    is_setting,
-    require_replaceable,
-    trained_steps,
-)
+from neuron_po.runs import migrate, own_tokenizer
+from neuron_po.runs.exports import Progress, is_setting, require_replaceable
 from neuron_po.runs.folder import CARD, EXPORT_MARKER, MERGED, RUN, RunFolder
 from neuron_po.runs.view import RunView
 
@@ -84,19 +78,12 @@ class Export:
             # Another precision may need fewer files, and a stale one would be loaded with the new.
             stale = [name for name in earlier if not (scratch / name).exists()]
             target.require_unchanged(_outdated_settings(target, scratch, earlier), key)
-            self._leave_possibly_edited(target, scratch, earlier)
+            for name in migrate.possibly_edited(target.path, target.ledger(), self.progress.trained_steps):
+                if name in earlier:
+                    (scratch / name).unlink(missing_ok=True)
             target.leave_changed(scratch)
-            target.require_unchanged(_names_in(scratch), key)
+            target.require_unchanged(names_under(scratch), key)
             target.remove([*markers, *stale], first=markers)
-
-    def _leave_possibly_edited(self, target: RunFolder, scratch: Path, earlier: list[str]) -> None:
-        """Where the list has no digests an edit cannot be seen, so what people edit stays while it is of this step."""
-        ledger = target.ledger()
-        for name in earlier:
-            path = target.path / name
-            unknown = ledger[name] is None and path.name in EDITABLE and path.is_file()
-            if unknown and trained_steps(path.parent) in (None, self.progress.trained_steps):
-                (scratch / name).unlink(missing_ok=True)
 
 
 def _outdated_settings(target: RunFolder, scratch: Path, earlier: list[str]) -> list[str]:
@@ -107,7 +94,3 @@ def _outdated_settings(target: RunFolder, scratch: Path, earlier: list[str]) -> 
         return (scratch / name).is_file() and digest_files([scratch / name]) in (ledger[name] or ())
 
     return [name for name in earlier if is_setting(name) and not is_the_same(name)]
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

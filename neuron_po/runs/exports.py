@@ -3,14 +3,13 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from neuron_po import console
-from neuron_po.exporting.files import GENERATION_CONFIG
 from neuron_po.files import check_version, read_json
-from neuron_po.runs.folder import ADAPTER, CARD, EXPORT_MARKER, MERGED, RunFolder
+from neuron_po.runs import migrate
+from neuron_po.runs.folder import ADAPTER, CARD, EXPORT_MARKER, GENERATION_CONFIG, MERGED, RunFolder
 from neuron_po.runs.view import RunView
 
 PACKAGES = {"adapter": [ADAPTER], "merged_model": [MERGED], "model_and_adapter": [ADAPTER, MERGED]}
@@ -21,7 +20,6 @@ MODEL_FILE = re.compile(
     r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 """A loader would prefer another model's file of such a name to an export's, or mix the two."""
-_STEPS_IN_CARD = re.compile(r"^\| steps \| (\d+) \|$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,9 @@ def progress_of(export: Path) -> Progress | None:
 
 
 def trained_steps(export: Path) -> int | None:
-    """How far the run had come when `export` was written. One without a marker says so in its card."""
-    if progress := progress_of(export):
-        return progress.trained_steps
-    with suppress(OSError, ValueError):
-        if found := _STEPS_IN_CARD.search((export / CARD).read_text(encoding="utf-8")):
-            return int(found[1])
-    return None
+    """How far the run had come when `export` was written."""
+    progress = progress_of(export)
+    return progress.trained_steps if progress else migrate.steps_of_unmarked_export(export)
 
 
 def is_setting(name: str) -> bool:

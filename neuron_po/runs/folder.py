@@ -9,23 +9,47 @@ from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from neuron_po import console
 from neuron_po.errors import Refused
-from neuron_po.files import digest_files, files_under, move_synced, remove_under, require_writable, write_json
-from neuron_po.runs.ledger import LEDGER, Ledger, read_ledger
+from neuron_po.files import (
+    digest_files,
+    files_under,
+    move_synced,
+    names_under,
+    remove_under,
+    require_writable,
+    write_json,
+)
+from neuron_po.runs import migrate
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 
-LOCK, SCRATCH = ".neuron_po.lock", ".neuron_po.scratch"
+LEDGER, LOCK, SCRATCH = ".neuron_po.files", ".neuron_po.lock", ".neuron_po.scratch"
 RUN, SCORES, REPORT, CARD = "run.json", "reference.safetensors", "report.html", "README.md"
 START_ADAPTER, START_TOKENIZER = "start_adapter", "start_tokenizer"
-ADAPTER, MERGED = "adapter", "merged"
+ADAPTER, MERGED, GENERATION_CONFIG = "adapter", "merged", "generation_config.json"
 CHECKPOINT_MARKER, EXPORT_MARKER = "checkpoint.json", "export.json"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _BOOKKEEPING = (RUN, SCORES, TRAINER_STATE, INSIGHTS, REPORT)
 _LOADED_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja")
 _START = (JOB, START_ADAPTER, START_TOKENIZER)
+
+Ledger = dict[str, list[str] | None]
+"""The files that runs wrote, with their digests: two while one is being replaced, and None where none is known."""
+_STORED_LEDGER: TypeAdapter[Ledger | list[str]] = TypeAdapter(Ledger | list[str])
+
+
+def read_ledger(path: Path) -> Ledger:
+    try:
+        stored = _STORED_LEDGER.validate_json(path.read_bytes())
+    except ValidationError:
+        raise Refused(
+            f"{path}, the list of the run's own files, is damaged. Restore it, or remove it: "
+            "the run is then known by its run.json and its checkpoints."
+        ) from None
+    return stored if isinstance(stored, dict) else migrate.upgrade_ledger(stored)
 
 
 def top(name: str) -> str:
@@ -166,11 +190,14 @@ class RunFolder:
         """Yield an empty folder whose files are then synced and moved in, those named in `last` after the others."""
         scratch = self.path / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
+        scratch.mkdir(exist_ok=True)
         try:
             yield scratch
-            digests = {path.relative_to(scratch).as_posix(): digest_files([path]) for path in files_under(scratch)}
+            digests = {name: digest_files([scratch / name]) for name in names_under(scratch)}
             self.require_unchanged(digests, key)
+            # safetensors makes files that only their owner can read.
+            for name in digests:
+                (scratch / name).chmod(scratch.stat().st_mode & 0o666)
             before = self.ledger()
             self._record(before | {name: self._either(name, digest) for name, digest in digests.items()})
             for name in sorted(digests, key=lambda name: (name in last, name == RUN)):
@@ -206,8 +233,7 @@ class RunFolder:
 
     def claim_outputs(self) -> None:
         """For a folder that only runs write to, and that was copied in any order: its list may be behind its files."""
-        names = (path.relative_to(self.path).as_posix() for path in files_under(self.path))
-        found: Ledger = {name: [digest_files([self.path / name])] for name in names if is_output(name)}
+        found: Ledger = {name: [digest_files([self.path / name])] for name in filter(is_output, names_under(self.path))}
         if found:
             self._record(self.ledger() | found)
 

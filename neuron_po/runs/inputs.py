@@ -7,8 +7,7 @@ from pathlib import Path
 from neuron_po.errors import Refused
 from neuron_po.files import is_stream, require_writable
 from neuron_po.job import Job, load_job
-from neuron_po.runs.folder import RUN, RunFolder, is_output
-from neuron_po.runs.ledger import LEDGER
+from neuron_po.runs.folder import LEDGER, RUN, RunFolder, is_output
 from neuron_po.runs.s3.fetching import with_inputs
 
 _MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from neuron_po.data.tokenize.renderer import Renderer, load_renderer
 from neuron_po.errors import Refused
-from neuron_po.exporting.files import GENERATION_CONFIG
 from neuron_po.files import files_under, read_json
 from neuron_po.job import Job
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, stored_tokens, tokenizer_source
-from neuron_po.runs.folder import ADAPTER, MERGED, START_TOKENIZER, RunFolder
+from neuron_po.runs.folder import ADAPTER, GENERATION_CONFIG, MERGED, START_TOKENIZER, RunFolder
 from neuron_po.runs.record import RunRecord
 
 TEMPLATE = "chat_template.jinja"

@@ -29,7 +29,7 @@ from neuron_po.runs.view import JOB, RunView
 _ALWAYS_HONOURED = {*MACHINE_KEYS, "model", "precision"}
 _ANY_MACHINE = (
     *("backend=auto", "target=auto", "world_size=auto", "tensor_parallel_size=auto"),
-    *("compile=auto", "replay=false", "compiler_flags=[]"),
+    *("compile=auto", "replay=auto", "compiler_flags=[]"),
 )
 _HINTS = {
     "adapter": " To use a checkpoint, give its folder in place of the run's.",

@@ -8,6 +8,7 @@ from typing import Any
 from neuron_po.errors import Refused
 from neuron_po.files import check_version, read_json
 from neuron_po.job import Job, load_job
+from neuron_po.runs import migrate
 
 JOB, TRAINER_STATE, INSIGHTS = "job.yaml", "trainer_state.json", "insights.json"
 # TRL's names for them, which differ between its trainers.
@@ -28,7 +29,7 @@ class RunView:
         state = _read(folder / TRAINER_STATE, {"global_step", "max_steps", "best_global_step", "log_history"})
         insights = _read(folder / INSIGHTS, {"format_version", "seconds", "data"})
         check_version(insights, folder / INSIGHTS)
-        return cls(folder.name, load_job(folder / JOB), state, insights)
+        return cls(folder.name, load_job(folder / JOB), state, migrate.upgrade_insights(insights))
 
     @property
     def start(self) -> Entry:

@@ -1,1 +1,1 @@
-"""S3 and Hub transport."""
+"""Moving files to and from S3, the Hub and shared folders."""

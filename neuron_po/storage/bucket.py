@@ -1,6 +1,6 @@
 """The objects under one s3:// prefix, through boto3, with its failures put into words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,15 @@ def is_url(location: object) -> bool:
 
 
 def error_code(error: BaseException) -> str | None:
+    return _service_error(error).get("Code")
+
+
+def _service_error(error: BaseException) -> dict[str, str]:
     """boto3's managed uploads wrap the service's error in one of their own."""
     for candidate in (error, error.__context__):
         if isinstance(response := getattr(candidate, "response", None), dict):
-            return response.get("Error", {}).get("Code")
-    return None
+            return response.get("Error", {})
+    return {}
 
 
 class Bucket:
@@ -66,8 +70,10 @@ class Bucket:
             return Refused(f"{self.key}: the bucket {self.name} does not exist. Create it, or correct {self.url}.")
         if code in _DENIED:
             return Refused(
-                f"{self.key}: access to {self.url} is denied ({code}). Check your AWS credentials, and that they "
-                "allow s3:ListBucket and s3:GetObject and, for writing, s3:PutObject and s3:DeleteObject."
+                f"{self.key}: access to {self.url} is denied ({code}: {_service_error(error).get('Message')}).\n"
+                "Check your AWS credentials. Reading needs s3:ListBucket and s3:GetObject, and writing also "
+                "s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload. With a KMS key, add kms:Decrypt and "
+                "kms:GenerateDataKey."
             )
         if isinstance(error, NoCredentialsError | ProfileNotFound):
             return Refused(f"{self.key}: {self.url} needs AWS credentials ({error}). Run `aws configure`.")
@@ -78,13 +84,38 @@ class Bucket:
     def address(self, name: str) -> dict[str, Any]:
         return {"Bucket": self.name, "Key": self.prefix + name}
 
-    def list(self, start: str = "") -> Listing:
-        """The objects whose names begin with `start`, less any that could not be a file inside a folder."""
+    def _items(self, start: str, group: str, **options: str) -> list[dict[str, Any]]:
         with self.explained():
-            pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=self.prefix + start)
-            items = [item for page in pages for item in page.get("Contents", [])]
-        listing = {item["Key"].removeprefix(self.prefix): item["ETag"] for item in items}
-        return {name: etag for name, etag in listing.items() if not {"", ".", ".."} & set(name.split("/"))}
+            paginator = self.client.get_paginator("list_objects_v2")
+            pages = paginator.paginate(Bucket=self.name, Prefix=self.prefix + start, **options)
+            return [item for page in pages for item in page.get(group, [])]
+
+    def folders(self, folder: str) -> list[str]:
+        items = self._items(folder and f"{folder}/", "CommonPrefixes", Delimiter="/")
+        return [item["Prefix"].removeprefix(self.prefix).rstrip("/") for item in items]
+
+    def files(self, folder: str) -> list[str]:
+        return list(self.listing(folder and f"{folder}/"))
+
+    def get(self, name: str, root: Path) -> None:
+        if not self.download(name, root / name):
+            raise RunFailed(f"{self.key}: {self.url} lacks {name}.")
+
+    def put(self, files: dict[str, Path], advance: Callable[[int], None]) -> None:
+        for name, path in files.items():
+            self.upload(name, path)
+            advance(1)
+
+    def listing(self, start: str = "") -> Listing:
+        """The objects whose names begin with `start`, less any that could not be a file inside a folder."""
+        # A directory bucket (S3 Express) lists only whole folders.
+        asked = start[: start.rfind("/") + 1] if self.name.endswith("--x-s3") else start
+        listing = {item["Key"].removeprefix(self.prefix): item["ETag"] for item in self._items(asked, "Contents")}
+        return {
+            name: etag
+            for name, etag in listing.items()
+            if name.startswith(start) and not {"", ".", ".."} & set(name.split("/"))
+        }
 
     def download(self, name: str, path: Path) -> bool:
         """False if the object has gone since it was listed."""
@@ -103,7 +134,7 @@ class Bucket:
             self.client.upload_file(Filename=str(path), **self.address(name))
             return self.client.head_object(**self.address(name))["ETag"]
 
-    def put(self, name: str, content: bytes) -> str:
+    def write(self, name: str, content: bytes) -> str:
         with self.explained():
             return self.client.put_object(**self.address(name), Body=content)["ETag"]
 

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from neuron_po.errors import Refused
 from neuron_po.files import files_under, replacing
+from neuron_po.storage.bucket import Bucket
 
 Advance = Callable[[int], None]
 
@@ -47,36 +48,6 @@ class Folder:
         for name, source in files.items():
             with replacing(self.root / name) as scratch:
                 shutil.copyfile(source, scratch)
-            advance(1)
-
-
-class S3:
-    def __init__(self, address: str) -> None:
-        try:
-            import boto3
-        except ImportError:
-            raise Refused("An s3:// remote needs boto3. Install the `s3` extra.") from None
-        self.client = boto3.client("s3")
-        self.bucket, _, prefix = address.strip("/").partition("/")
-        self.prefix = f"{prefix}/" if prefix else ""
-
-    def _list(self, folder: str, group: str, field: str, **options: str) -> list[str]:
-        prefix = self.prefix + (f"{folder}/" if folder else "")
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, **options)
-        return [item[field].removeprefix(self.prefix).rstrip("/") for page in pages for item in page.get(group, [])]
-
-    def folders(self, folder: str) -> list[str]:
-        return self._list(folder, "CommonPrefixes", "Prefix", Delimiter="/")
-
-    def files(self, folder: str) -> list[str]:
-        return self._list(folder, "Contents", "Key")
-
-    def get(self, name: str, root: Path) -> None:
-        self.client.download_file(self.bucket, self.prefix + name, str(root / name))
-
-    def put(self, files: dict[str, Path], advance: Advance) -> None:
-        for name, source in files.items():
-            self.client.upload_file(str(source), self.bucket, self.prefix + name)
             advance(1)
 
 
@@ -118,4 +89,4 @@ def open_remote(address: str) -> Remote:
         return Folder(Path(address).expanduser())
     if scheme not in ("s3", "hf"):
         raise Refused(f"cache_remote: {address} is not a folder, s3://bucket/prefix or hf://owner/repo.")
-    return S3(rest) if scheme == "s3" else Hub(rest)
+    return Bucket(address, "cache_remote") if scheme == "s3" else Hub(rest)

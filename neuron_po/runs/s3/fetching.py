@@ -13,8 +13,7 @@ from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.job.data import Source
-from neuron_po.runs.folder import CHECKPOINT, MERGED, RUN, is_output, top
-from neuron_po.runs.ledger import LEDGER
+from neuron_po.runs.folder import CHECKPOINT, LEDGER, MERGED, RUN, is_output, top
 from neuron_po.storage.bucket import SCHEME, Bucket, Listing, is_url
 from neuron_po.storage.local_copy import LocalCopy
 
@@ -63,7 +62,7 @@ def _download(bucket: Bucket, listing: Listing, wanted: list[str], purpose: str)
 
 def _local_model(url: str, key: str, weights: bool) -> str:
     bucket = Bucket(url, key)
-    listing = bucket.list()
+    listing = bucket.listing()
     names = [name for name in listing if _MODEL_FILE.fullmatch(name)]
     if not names:
         raise Refused(f"{key}: there is no model or adapter at {url}. Give the prefix that holds its files.")
@@ -76,7 +75,7 @@ def local_data(url: str, key: str) -> str:
     fixed = _GLOB.split(url.rstrip("/"))[0]
     folder = fixed.rpartition("/")[0] if "/" in fixed.removeprefix(SCHEME) else fixed
     bucket, rest = Bucket(folder, key), url.removeprefix(folder).strip("/")
-    listing = bucket.list(fixed.removeprefix(folder).lstrip("/"))
+    listing = bucket.listing(fixed.removeprefix(folder).lstrip("/"))
     inside = [name for name in listing if not rest or name.startswith(f"{rest}/")]
     exact = [rest] if rest in listing else inside
     # fnmatch's star also crosses folders. The glob is applied again, exactly, to what was downloaded.
@@ -97,7 +96,7 @@ def local_run(url: str) -> Path:
     """A copy, to read from, of a run or of one of its checkpoints. It lacks the merged weights."""
     run, checkpoint = split_checkpoint(url)
     bucket = Bucket(run, "run")
-    listing = bucket.list()
+    listing = bucket.listing()
     if RUN not in listing:
         raise Refused(f"{url} is not a run: there is no {run}/{RUN}.")
 

@@ -14,8 +14,18 @@ from pathlib import Path, PurePosixPath
 from neuron_po import console
 from neuron_po.errors import Refused, RunFailed, first_line
 from neuron_po.files import remove_under
-from neuron_po.runs.folder import CARD, CHECKPOINT_MARKER, EXPORT_MARKER, RUN, RunFolder, is_output, top
-from neuron_po.runs.ledger import LEDGER, Ledger, read_ledger
+from neuron_po.runs.folder import (
+    CARD,
+    CHECKPOINT_MARKER,
+    EXPORT_MARKER,
+    LEDGER,
+    RUN,
+    Ledger,
+    RunFolder,
+    is_output,
+    read_ledger,
+    top,
+)
 from neuron_po.storage.bucket import Bucket, is_url
 from neuron_po.storage.lease import Lease
 from neuron_po.storage.local_copy import LocalCopy
@@ -83,7 +93,7 @@ class Mirror:
 
     def _catch_up(self, folder: RunFolder) -> bool:
         """Take over what the bucket holds, unless this machine wrote there last and has more. True if it has."""
-        copy, listing = self.copy, self.bucket.list()
+        copy, listing = self.copy, self.bucket.listing()
         copy.recall()
         if LEDGER in listing and self.bucket.download(LEDGER, self._snapshots / LEDGER):
             self._remote = read_ledger(self._snapshots / LEDGER)
@@ -180,7 +190,7 @@ class Mirror:
 
     def _put_ledger(self, ledger: Ledger, equal_file: Path | None) -> None:
         self.lease.require()
-        self.copy.note(LEDGER, self.bucket.put(LEDGER, json.dumps(ledger).encode()), equal_file)
+        self.copy.note(LEDGER, self.bucket.write(LEDGER, json.dumps(ledger).encode()), equal_file)
         self._remote = ledger
 
     def _delete(self, name: str) -> None:
