@@ -8,6 +8,8 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -29,33 +31,55 @@ _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz|zst|zip
 _SPLIT_WORDS = {"train", "training", "test", "validation", "valid", "val", "dev", "eval"}
 
 
+@dataclass(frozen=True)
+class _Opened:
+    source: Source | None
+    """None for data from Python."""
+    parts: list[Path | Snapshot]
+
+    @property
+    def max_records(self) -> int | None:
+        return self.source.max_rows if self.source else None
+
+
 class Reader:
     """The records of `dataset.train` or `dataset.eval`, in order."""
 
     def __init__(self, given: Any, key: str) -> None:
         self.key = key
         self._scratch: list[TemporaryDirectory[str]] = []
+        self._opened: list[_Opened] = []
         names_sources = isinstance(given, list) and given and isinstance(given[0], str | os.PathLike | Source)
-        self.sources: list[tuple[list[Path | Snapshot], int | None]] = []
-        """Each source's files, and the most records to read of them."""
         for item in given if names_sources else [given]:
-            parts = [part if isinstance(part, Path | Snapshot) else self._snapshot(part) for part in _open(item, key)]
-            self.sources.append((parts, item.max_rows if isinstance(item, Source) else None))
-        self.parts = [part for parts, _ in self.sources for part in parts]
+            source = _as_source(item)
+            found = _open(source, key) if source else [item]
+            parts = [part if isinstance(part, Path | Snapshot) else self._snapshot(part) for part in found]
+            self._opened.append(_Opened(source, parts))
+
+    @property
+    def parts(self) -> list[Path | Snapshot]:
+        return [part for one in self._opened for part in one.parts]
 
     def _snapshot(self, data: Any) -> Snapshot:
         self._scratch.append(TemporaryDirectory(prefix="neuron-po-"))
         return write_snapshot(data, Path(self._scratch[-1].name) / "records", self.key)
 
+    def per_source(self) -> list[tuple[Source | None, "Reader"]]:
+        """Each source, or None for data from Python, with a reader of it alone."""
+        readers = [copy(self) for _ in self._opened]
+        for reader, one in zip(readers, self._opened, strict=True):
+            reader._opened = [one]
+        return [(one.source, reader) for one, reader in zip(self._opened, readers, strict=True)]
+
     def fingerprint(self) -> str:
         """Of the contents, and of the names that messages give them."""
         files = [(part, part) if isinstance(part, Path) else (self.key, part.path) for part in self.parts]
-        limits = [(len(parts), most) for parts, most in self.sources]
+        limits = [(len(one.parts), one.max_records) for one in self._opened]
         return digest_json([[(name, digest_files([path])) for name, path in files], limits])
 
     def expected_records(self) -> int | None:
         """For the time left, where it is cheap to tell."""
-        if any(most for _, most in self.sources):
+        if any(one.max_records for one in self._opened):
             return None
         total = 0
         for part in self.parts:
@@ -69,12 +93,12 @@ class Reader:
 
     def records(self, known_columns: Collection[str]) -> Iterator[RawRecord]:
         """`known_columns` are those that a table's header is recognised by."""
-        for parts, most in self.sources:
+        for one in self._opened:
             files = (
                 _file_records(part, known_columns) if isinstance(part, Path) else part.records(self.key)
-                for part in parts
+                for part in one.parts
             )
-            yield from islice(chain.from_iterable(map(_like_the_first, files)), most)
+            yield from islice(chain.from_iterable(map(_like_the_first, files)), one.max_records)
 
     rows, expected_rows = records, expected_records
 
@@ -88,8 +112,7 @@ def local_files(data: Data) -> list[Path]:
     files = [] if data.chat_template in TEMPLATE_WORDS else [Path(data.chat_template)]
     for key, given in (("dataset.train", data.train), ("dataset.eval", data.eval)):
         for item in given if isinstance(given, list) else [given]:
-            source = Source(path=item) if isinstance(item, str) else item
-            if isinstance(source, Source) and (path := Path(source.path)).is_absolute():
+            if (source := _as_source(item)) and (path := Path(source.path)).is_absolute():
                 with suppress(Refused):
                     files += files_under(path) if _is_saved_dataset(path) else _data_files(source, key)
     return [path for path in files if path.is_file()]
@@ -110,19 +133,21 @@ def _like_the_first(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
         yield record
 
 
-def _open(item: Any, key: str) -> list[Any]:
-    """Files, or data in memory."""
-    item = os.path.abspath(item) if isinstance(item, os.PathLike) else item
-    if not isinstance(item, str | Source):
-        return [item]
-    source = Source(path=item) if isinstance(item, str) else item
+def _as_source(item: Any) -> Source | None:
+    if isinstance(item, str | os.PathLike):
+        return Source(path=item if isinstance(item, str) else os.path.abspath(item))
+    return item if isinstance(item, Source) else None
+
+
+def _open(source: Source, key: str) -> list[Any]:
+    """Files, or a data set in memory."""
     path = Path(source.path)
     if "://" in source.path:
         raise Refused(f"{key}: {source.path} is a URL. Download the file, and give its path.")
     if not path.is_absolute():
         return [_load_from_hub(source, key)]
-    if source.name or source.revision or source.data_files or (source.split and not path.is_dir()):
-        raise Refused(f"{key}: name, revision and data_files are for hub data sets, and split for those and folders.")
+    if source.subset or source.revision or source.data_files or (source.split and not path.is_dir()):
+        raise Refused(f"{key}: subset, revision and data_files are for hub data sets, and split also for folders.")
     if _is_saved_dataset(path):
         import datasets
 
@@ -147,9 +172,10 @@ def _data_files(source: Source, key: str) -> list[Path]:
 def _load_from_hub(source: Source, key: str) -> Any:
     import datasets
 
+    subset = source.subset or source.name
     try:
         loaded = datasets.load_dataset(
-            source.path, source.name, data_files=source.data_files, split=source.split, revision=source.revision
+            source.path, subset, data_files=source.data_files, split=source.split, revision=source.revision
         )
     except Exception as error:  # datasets and its HTTP client raise many unrelated classes
         raise Refused(f"{key}: {source.path} is no file here, and not on the Hub: {first_line(error)}") from None
