@@ -21,6 +21,8 @@ class Finding:
     title: str
     evidence: str
     remedy: str
+    is_damage: bool = False
+    """Whether it keeps `evaluate` from calling the run better."""
 
 
 def findings(run: RunView) -> list[Finding]:
@@ -60,6 +62,7 @@ def _both_falling(run: RunView) -> Finding | None:
         f"Chosen answers fell from {-before:.1f} under the reference to {-before - fall:.1f}, and rejected ones fell "
         "too. The model is moving to text that is in neither.",
         f"Lower train.learning_rate{_or(objective.remedy_for_falling_logps)}, or raise loss.beta.",
+        is_damage=True,
     )
 
 
