@@ -1,6 +1,7 @@
 """From a file, a packaged example or a dict, with overrides, to a checked Job with absolute paths."""
 
 import os
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ Changes = list[tuple[str, Any]]
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MAX_PROBLEMS = 100
+# Named, not imported: what earlier defaults meant is kept with the runs, which stand above jobs.
+_UPGRADE = "neuron_po.runs.migrate:upgrade_job"
 
 
 def load_job(source: JobLike, overrides: Overrides | None = ()) -> Job:
@@ -60,6 +63,8 @@ def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion
     anchor(document, Path.cwd())
     if isinstance(document.get("format_version"), int):
         check_version(document, "The job", newest=JOB_FORMAT)
+        if document["format_version"] == 1:
+            document = pkgutil.resolve_name(_UPGRADE)(document)
 
     job = _check_converted(document, conversion) if conversion else _check(document)
     foundry.refuse_assets(document)

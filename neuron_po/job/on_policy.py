@@ -47,6 +47,13 @@ class RewardSource(Section):
     timeout: Positive = 600
     """The seconds that one call of a function may take."""
 
+    @property
+    def is_function(self) -> bool:
+        source = self.source
+        if callable(source) or source.startswith(PYTHON_PREFIX):
+            return True
+        return bool(FUNCTION_IN_FILE.fullmatch(source) or FUNCTION_IN_MODULE.fullmatch(source))
+
     @field_serializer("source", when_used="json")
     def _as_text(self, source: Any) -> str:
         return source if isinstance(source, str) else PYTHON_PREFIX + function_name(source)

@@ -49,7 +49,7 @@ def _registered(name: str) -> str:
 class Job(Section):
     """A neuron-po job."""
 
-    format_version: Count = JOB_FORMAT
+    format_version: Annotated[int, Field(ge=1, strict=True)] = JOB_FORMAT
     """The version of this format; written into a run's job.yaml."""
     type: Annotated[str, AnyCase, AfterValidator(_registered), Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """dpo, kto, reward or sft."""
@@ -113,7 +113,7 @@ class Job(Section):
     @property
     def objective(self) -> Objective:
         """A new one at each call."""
-        answers = self.sampling.n if self.reward else self.dataset.answers
+        answers = self.sampling.n if self.reward else self.dataset.answers or 2
         return OBJECTIVES[self.type](vars(self.loss), self.dataset.roles, answers)
 
     @property

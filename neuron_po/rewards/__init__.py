@@ -1,0 +1,7 @@
+"""One kind of reward for `train`, `rank` and `evaluate --judge`. torch is imported only once one is opened."""
+
+from neuron_po.rewards.base import RewardFailed, Scores
+from neuron_po.rewards.functions import python_bridge
+from neuron_po.rewards.weighted import Reward, open_reward, reward_sources
+
+__all__ = ["Reward", "RewardFailed", "Scores", "open_reward", "python_bridge", "reward_sources"]
