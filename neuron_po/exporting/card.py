@@ -1,5 +1,6 @@
 """The model card. It is made to be published, so it holds no training text and no local path."""
 
+import re
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader
@@ -19,6 +20,14 @@ RESULTS = (
     "eval_accuracy",
     "eval_mean_token_accuracy",
 )
+
+
+def _plain(text: str) -> str:
+    """As character references, which neither Markdown nor HTML acts on. An underscore inside a word is harmless."""
+    return re.sub(r"\W|\b_+|_+\b", lambda found: "".join(f"&#{ord(one)};" for one in found[0]), text)
+
+
+_TEMPLATES.filters["plain"] = _plain
 
 
 def render(

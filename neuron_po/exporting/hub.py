@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 from huggingface_hub.errors import HfHubHTTPError
 
-from neuron_po.errors import Refused, RunFailed, first_line
+from neuron_po.errors import Refused, RunFailed, hub_problem
 from neuron_po.files import files_under
 from neuron_po.job import Job
 from neuron_po.runs.exports import MODEL_FILE
@@ -35,6 +35,12 @@ def _repository_id(url: str) -> str:
     return url.removeprefix(SCHEME).strip("/")
 
 
+def _reason(error: Exception) -> str:
+    """The Hub's own words, such as a full quota, come after the first line of its error."""
+    said = getattr(error, "server_message", None)
+    return hub_problem(error) + (f"\nThe Hub says: {said}" if said else "")
+
+
 class Repository:
     def __init__(self, url: str, public: bool) -> None:
         """Creates it if need be, so that a wrong name or token shows before a model is merged."""
@@ -45,9 +51,7 @@ class Repository:
         try:
             existing = self._create(public)
         except Exception as error:  # the Hub's HTTP client differs between versions
-            raise RunFailed(
-                f"--to: {url} cannot be created: {first_line(error)}. Check the name, and `hf auth login` or HF_TOKEN."
-            ) from None
+            raise RunFailed(f"--to: {url} cannot be created: {_reason(error)}") from None
         if existing and not existing.private and not public:
             raise Refused(f"--to: {url} exists and is public. Add --public to publish there, or choose another name.")
         if existing and existing.private and public:
@@ -75,4 +79,4 @@ class Repository:
         try:
             self.api.create_commit(self.id, operations, commit_message=message)
         except Exception as error:  # the Hub's HTTP client differs between versions
-            raise RunFailed(f"--to: the upload to {self.url} failed: {first_line(error)}") from None
+            raise RunFailed(f"--to: the upload to {self.url} failed: {_reason(error)}") from None

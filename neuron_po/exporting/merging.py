@@ -12,6 +12,7 @@ from torch import Tensor
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.exporting.files import exported_vocabulary, save_config, save_tokenizer
 from neuron_po.files import write_json
+from neuron_po.job import Job
 from neuron_po.model.describe.model_spec import REWARD_HEAD, ModelSpec, rows_name
 from neuron_po.model.describe.peft_files import STORED_HEADS
 from neuron_po.model.weights.adapter import unflatten
@@ -38,14 +39,24 @@ def merged_tensors(model_spec: ModelSpec, weights: Weights, flat: Tensor, dtype:
     return ((name, merge.tensor(name)) for name in model_spec.parameters if model_spec.holds(name))
 
 
-def round_stochastically(values: Tensor, seed: int) -> Tensor:
-    """float32 to bfloat16, up or down with the odds that keep the mean. What bfloat16 holds exactly stays.
+def merged_dtype(job: Job, model_spec: ModelSpec, weights: Weights) -> str:
+    if job.merged_dtype != "auto":
+        return job.merged_dtype
+    # The embedding is never quantized, and config.json may name another dtype than the files have.
+    dtype = weights.tensor(f"{model_spec.embedding}.weight").dtype
+    return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(dtype, "float32")
+
+
+def round_stochastically(values: Tensor, seed: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """float32 to 16 bits, up or down with the odds that keep the mean. What `dtype` holds exactly stays.
 
     Rounding to the nearest would undo every update smaller than half a step of bfloat16, which most are.
     """
-    noise = torch.randint(1 << 16, values.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.int32)
-    # bfloat16 is the upper 16 bits of float32.
-    return noise.add_(values.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32).bfloat16()
+    nearest = values.to(dtype)
+    error = values - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign_(error))
+    odds = error.div_(other - nearest)
+    return torch.where(torch.rand(values.shape, generator=torch.Generator().manual_seed(seed)) < odds, other, nearest)
 
 
 class Merge:
@@ -82,7 +93,7 @@ class Merge:
         if self.dtype == torch.float32:
             return trained
         # Seeded by the name, so that exporting twice gives the same bytes.
-        return round_stochastically(trained, xxhash.xxh32_intdigest(name.encode()))
+        return round_stochastically(trained, xxhash.xxh32_intdigest(name.encode()), self.dtype)
 
     def as_stored(self) -> Named:
         """All that the checkpoint holds, a wrapper's other towers included, so that it loads as the base does."""

@@ -2,25 +2,33 @@
 
 import posixpath
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
 
 from neuron_po import console
 from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.errors import RunFailed
 from neuron_po.exporting import card
 from neuron_po.exporting.files import require_exportable, save_base_config, save_tokenizer
-from neuron_po.exporting.merging import save_merged
+from neuron_po.exporting.merging import merged_dtype, save_merged
 from neuron_po.exporting.serving import serving_warnings
-from neuron_po.files import FORMAT_VERSION, digest_files, names_under, write_json
+from neuron_po.files import FORMAT_VERSION, digest_files, names_under, read_json, write_json
+from neuron_po.job import Job
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.peft_files import ADAPTER_CONFIG
 from neuron_po.model.weights.adapter import save_adapter
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs import migrate, own_tokenizer
 from neuron_po.runs.exports import Progress, is_setting, require_replaceable
 from neuron_po.runs.folder import CARD, EXPORT_MARKER, MERGED, RUN, RunFolder
+from neuron_po.runs.identity import model_digests
 from neuron_po.runs.view import RunView
+from neuron_po.storage.bucket import is_url
 
 Layout = dict[str, str]
 """Each package, with the folder that it goes into."""
@@ -37,7 +45,14 @@ class Export:
     weights: Weights
     adapter: Tensor
     progress: Progress
-    precision: str
+    job: Job
+    """With what this export overrides."""
+    model_digest: str
+    """Of the base model that the run trained on."""
+
+    @cached_property
+    def dtype(self) -> str:
+        return merged_dtype(self.job, self.model_spec, self.weights)
 
     def save(self, folder: Path, layout: Layout, with_front_card: bool) -> None:
         require_exportable(self.model_spec, self.renderer, self.weights, merged=MERGED in layout)
@@ -49,9 +64,11 @@ class Export:
     def _save_package(self, package: str, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if package == MERGED:
-            save_merged(self.model_spec, self.renderer, self.weights, self.adapter, self.precision, folder)
+            with self._on_the_trained_base():
+                save_merged(self.model_spec, self.renderer, self.weights, self.adapter, self.dtype, folder)
         else:
             save_adapter(self.model_spec, self.adapter, folder)
+            _name_base(self.job.model, folder)
             save_base_config(self.model_spec, folder)
             save_tokenizer(self.model_spec, self.renderer, self.weights, folder)
         for name, source in own_tokenizer.files(self.run).items():
@@ -60,10 +77,30 @@ class Export:
         for warning in serving_warnings(self.model_spec, package == MERGED):
             console.warn(warning)
         text = card.render(
-            self.view, self.model_spec, self.renderer, package == MERGED, self.precision, self.progress.finished
+            self.view, self.model_spec, self.renderer, package == MERGED, self.dtype, self.progress.finished
         )
         (folder / CARD).write_text(text, encoding="utf-8")
         write_json(folder / EXPORT_MARKER, {"format_version": FORMAT_VERSION, **asdict(self.progress)})
+
+    @contextmanager
+    def _on_the_trained_base(self) -> Iterator[None]:
+        """A merge reads the base model's files again, perhaps days after training did."""
+
+        def stamps() -> list[tuple[int, int]]:
+            return [(path.stat().st_ino, path.stat().st_ctime_ns) for path in self.weights.checkpoint.files]
+
+        replaced = RunFailed(
+            f"model: the weights of {self.job.model} are not those that the run trained on, so nothing is merged. "
+            "The run's checkpoints hold its adapter. Restore the weights, and run the same command again."
+        )
+        if not all(path.is_file() for path in self.weights.checkpoint.files):
+            raise replaced
+        before = stamps()
+        if model_digests(self.model_spec, self.weights)["model"] != self.model_digest:
+            raise replaced
+        yield
+        if stamps() != before:
+            raise replaced
 
     def write(self, target: RunFolder, layout: Layout, key: str = "output_dir", with_front_card: bool = False) -> None:
         """Put the packages into `target`, instead of what an earlier export left there."""
@@ -84,6 +121,12 @@ class Export:
             target.leave_changed(scratch)
             target.require_unchanged(names_under(scratch), key)
             target.remove([*markers, *stale], first=markers)
+
+
+def _name_base(model: str, adapter: Path) -> None:
+    """The adapter was trained on a local copy of a model at a URL, and its config knows only that."""
+    if is_url(model):
+        write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": model})
 
 
 def _outdated_settings(target: RunFolder, scratch: Path, earlier: list[str]) -> list[str]:

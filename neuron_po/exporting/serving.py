@@ -35,7 +35,7 @@ class NeuronPlugin:
 _NEURON_PLUGINS = (
     # Its adapters go through a JSON file of their own and NxD Inference's settings, not through vLLM's flags.
     NeuronPlugin(
-        label="trn1, with vllm-neuron 0.5",
+        label="trn1, with vllm-neuron 0.4 on SDK 2.28",
         families=("llama", "qwen2", "qwen3"),
         adapter_families=(),
         cores=(2, 8, 32),

@@ -9,6 +9,7 @@ from neuron_po.exporting import hub
 from neuron_po.exporting.packages import Export, Layout
 from neuron_po.files import home, require_writable
 from neuron_po.job import Overrides, load_job, overridden_keys
+from neuron_po.job.overrides import assignments
 from neuron_po.learner.trained import on_host
 from neuron_po.runs import exports
 from neuron_po.runs.exports import PACKAGES
@@ -20,7 +21,7 @@ from neuron_po.runs.stored import StoredRun, open_run
 from neuron_po.runs.view import JOB
 from neuron_po.storage.bucket import is_url
 
-_HONOURED = ("packaging",)
+_HONOURED = ("packaging", "merged_dtype")
 
 
 def export(source: str, overrides: Overrides, to: str | None, public: bool) -> list[str]:
@@ -28,6 +29,8 @@ def export(source: str, overrides: Overrides, to: str | None, public: bool) -> l
     to_hub = to is not None and to.startswith(hub.SCHEME)
     if public and not to_hub:
         raise Refused("--public: is for --to hf://owner/repo. Remove it.")
+    # To `export`, which computes nothing in it, the precision can only mean the merged model's.
+    overrides = {"merged_dtype" if key == "precision" else key: value for key, value in assignments(overrides)}
     run = open_run(local_run(source) if is_url(source) else Path(source), overrides, _HONOURED)
     # A repository is loaded by its name alone, so it gets what the run asked for, not both.
     is_chosen = to_hub or "packaging" in overridden_keys(overrides)
@@ -70,7 +73,8 @@ def _gather(run: StoredRun) -> Export:
         tuned.weights,
         tuned.adapter,
         run.trained.progress,
-        tuned.precision,
+        run.job,
+        run.record.identity["model"],
     )
 
 

@@ -21,13 +21,13 @@ MACHINE_KEYS = {
 # These change the speed or what is written, never the result. A key that is listed nowhere here decides the result.
 FREE_KEYS = {
     *MACHINE_KEYS,
-    *("format_version", "output_dir", "packaging", "shape", "context", "packing", "dataset.num_proc"),
+    *("format_version", "output_dir", "packaging", "merged_dtype", "shape", "context", "packing", "dataset.num_proc"),
     *("train.logging_steps", "train.eval_steps", "train.save_steps", "train.save_minutes", "train.save_total_limit"),
     *("train.report_to", "train.generate_during_eval"),
 }
 # These count by what they lead to, which is digested, so files may move and columns be renamed.
 _BY_OUTCOME = {
-    *("model", "adapter", "reference", "precision", "dataset.train", "dataset.eval"),
+    *("model", "adapter", "reference", "precision", "ignore_files", "dataset.train", "dataset.eval"),
     *("dataset.columns", "dataset.labels", "dataset.chat_template", "dataset.on_error"),
 }
 _DATA = ("dataset.train", "dataset.eval")

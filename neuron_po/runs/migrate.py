@@ -19,6 +19,9 @@ _OLD_DEFAULTS = {
     "dataset.cut_to_row": True,
     "dataset.answers": 2,
     "dataset.tokenizer": "transformers",
+    "ignore_files": ["*"],
+    "lora.expert_rank": 0,
+    "replay": False,
     "train.learning_rate": 5e-5,
 }
 _STEPS_IN_CARD = re.compile(r"^\| steps \| (\d+) \|$", re.MULTILINE)
@@ -35,8 +38,10 @@ def upgrade_job(document: Document) -> Document:
 
 def _old_defaults(given: Callable[[str], Any]) -> dict[str, Any]:
     """`given` looks up a dotted key."""
-    has_warmup = given("train.warmup_steps") is None and str(given("train.lr_scheduler_type")).lower() != "constant"
-    return _OLD_DEFAULTS | ({"train.warmup_ratio": 0.03} if has_warmup else {})
+    defaults = _OLD_DEFAULTS | {"merged_dtype": given("precision") or "auto"}
+    if given("train.warmup_steps") is None and str(given("train.lr_scheduler_type")).lower() != "constant":
+        defaults["train.warmup_ratio"] = 0.03
+    return defaults
 
 
 def upgrade_ledger(names: list[str]) -> dict[str, list[str] | None]:

@@ -15,6 +15,7 @@ from neuron_po.data.schedule import Schedule
 from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Refused
 from neuron_po.exporting.files import require_exportable, save_tokenizer
+from neuron_po.exporting.merging import merged_dtype
 from neuron_po.exporting.packages import Export
 from neuron_po.files import FORMAT_VERSION, files_under, write_json
 from neuron_po.generation.sampling import answer
@@ -65,8 +66,9 @@ class Outputs:
     def _require_space(self, packages: list[str]) -> None:
         # float32 weights, two moments, and perhaps the best weights.
         checkpoint = 4 * self.model_spec.trainable_count * (3 + self.job.train.load_best_model_at_end)
-        bytes_a_weight = 2 if self.setup.choice.precision == "bfloat16" else 4
-        merged = self.parameters * bytes_a_weight if MERGED in packages else 0
+        merged = 0
+        if MERGED in packages:
+            merged = self.parameters * (4 if merged_dtype(self.job, self.model_spec, self.weights) == "float32" else 2)
         need = checkpoint * (1 + (self.job.train.save_total_limit or 1)) + merged
         held = sum(path.stat().st_size for path in files_under(self.folder.path) if "checkpoint-" in path.parent.name)
         if (free := shutil.disk_usage(self.folder.path).free) + held < need:
@@ -160,7 +162,8 @@ class Outputs:
             self.weights,
             adapter,
             progress,
-            record.kept.precision,
+            self.job,
+            record.identity["model"],
         )
         export.write(self.folder, {package: package for package in self._packages()}, with_front_card=True)
         with self.folder.writing() as scratch:

@@ -147,5 +147,5 @@ def test_the_hub_publishes_only_when_asked(finished, hub_server):
         neuron_po.export("run", to=REPOSITORY)
     with pytest.raises(Refused, match="is not hf://owner/repo"):
         neuron_po.export("run", to="hf://team")
-    with pytest.raises(RunFailed, match="hf auth login"):
+    with pytest.raises(RunFailed, match=r"hf auth login.*\nThe Hub says: Invalid username"):
         neuron_po.export("run", to="hf://strangers/model")
