@@ -57,6 +57,11 @@ class Reader:
             self._opened.append(_Opened(source, parts))
 
     @property
+    def sources(self) -> list[tuple[list[Path | Snapshot], int | None]]:
+        """Each source's files, and the most records to read of them."""
+        return [(one.parts, one.max_records) for one in self._opened]
+
+    @property
     def parts(self) -> list[Path | Snapshot]:
         return [part for one in self._opened for part in one.parts]
 
@@ -74,7 +79,7 @@ class Reader:
     def fingerprint(self) -> str:
         """Of the contents, and of the names that messages give them."""
         files = [(part, part) if isinstance(part, Path) else (self.key, part.path) for part in self.parts]
-        limits = [(len(one.parts), one.max_records) for one in self._opened]
+        limits = [(len(parts), most) for parts, most in self.sources]
         return digest_json([[(name, digest_files([path])) for name, path in files], limits])
 
     def expected_records(self) -> int | None:
