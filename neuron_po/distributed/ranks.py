@@ -65,7 +65,7 @@ class Ranks:
     def barrier(self) -> None:
         self.sum([0])
 
-    def _share_bytes(self, data: bytes, source: int = 0) -> bytes:
+    def share_bytes(self, data: bytes, source: int = 0) -> bytes:
         """The source rank's bytes, on every rank."""
         if self.world == 1:
             return data
@@ -76,10 +76,10 @@ class Ranks:
 
     def share_array(self, values: np.ndarray | None) -> np.ndarray:
         """The first rank's float32 array, flat; empty if it has none."""
-        return np.frombuffer(self._share_bytes(b"" if values is None else values.tobytes()), np.float32)
+        return np.frombuffer(self.share_bytes(b"" if values is None else values.tobytes()), np.float32)
 
     def share(self, value: Any, source: int = 0) -> Any:
-        return json.loads(self._share_bytes(json.dumps(value).encode(), source))
+        return json.loads(self.share_bytes(json.dumps(value).encode(), source))
 
     def share_in_node(self, value: Any) -> Any:
         """The value of this node's first rank."""
