@@ -22,7 +22,7 @@ from neuron_po.job.fields import (
 
 SCHEDULES = Literal["cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup"]
 ENTRIES_IN_A_CURVE = 20
-AUTO_WARMUP_RATIO, AUTO_WARMUP_FROM_STEPS = 0.03, 100
+AUTO_WARMUP_RATIO, AUTO_WARMUP_FROM_STEPS, AXOLOTL_WARMUP_STEPS = 0.03, 100, 100
 ShareOfRun = Annotated[Positive, Field(lt=1)]
 Interval = Count | ShareOfRun | Annotated[Literal["epoch"], AnyCase]
 
@@ -45,6 +45,8 @@ class SchedulerOptions(Section):
 class Train(Section):
     batch_size: Count = 32
     """Examples in an optimizer step, over all ranks."""
+    batch_tokens: Count | None = None
+    """In place of `batch_size`: a step has as many examples as hold this many tokens, on average."""
     num_train_epochs: Annotated[Positive, Field(le=10_000)] = 1
     """Passes over the data; may be a fraction."""
     max_steps: Annotated[Count, Field(le=10_000_000)] | None = None
@@ -58,6 +60,8 @@ class Train(Section):
     """The share of steps that warm up. `auto`: 0.03, and none in a run of under 100 steps."""
     warmup_steps: Whole | ShareOfRun | None = None
     """Steps that warm up, instead of `warmup_ratio`. Below 1, a share of the run."""
+    warmup_rule: Annotated[Literal["transformers", "axolotl"], AnyCase] = "transformers"
+    """`axolotl` rounds `warmup_ratio` down, and its `auto` is 0.03, up to 100 steps."""
     weight_decay: NotNegative = 0.0
     """AdamW's weight decay."""
     adam_beta1: Fraction = 0.9
@@ -112,11 +116,14 @@ class Train(Section):
         """How many of a run's `steps` warm up."""
         if self.warmup_steps is not None:
             return _whole_steps(self.warmup_steps, steps)
-        if self.warmup_ratio != "auto":
-            return math.ceil(steps * self.warmup_ratio)
-        if self.lr_scheduler_type == "constant" or steps < AUTO_WARMUP_FROM_STEPS:
+        if self.lr_scheduler_type == "constant":
             return 0
-        return math.ceil(steps * AUTO_WARMUP_RATIO)
+        is_auto = self.warmup_ratio == "auto"
+        exact = steps * (AUTO_WARMUP_RATIO if is_auto else float(self.warmup_ratio))
+        if self.warmup_rule == "axolotl":
+            count = min(int(exact), AXOLOTL_WARMUP_STEPS) if is_auto else int(exact)
+            return 2 if count == 1 else count
+        return 0 if is_auto and steps < AUTO_WARMUP_FROM_STEPS else math.ceil(exact)
 
     def require_learning(self, steps: int) -> None:
         """Refuse a run of `steps` in which no step has a learning rate above 0."""
@@ -154,6 +161,13 @@ class Train(Section):
             )
         if floors.get("min_lr", 0) > self.learning_rate:
             raise ValueError("train.lr_scheduler_kwargs.min_lr: is above train.learning_rate")
+
+    @model_validator(mode="after")
+    def _step_has_one_size(self) -> Self:
+        # A resolved job holds every key, so the default counts as not given.
+        if self.batch_tokens and self.batch_size != type(self).model_fields["batch_size"].default:
+            raise ValueError("give batch_size or batch_tokens, not both")
+        return self
 
     @model_validator(mode="after")
     def _warmup_is_used(self) -> Self:
