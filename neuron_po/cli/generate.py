@@ -1,0 +1,67 @@
+"""`generate`, and the options that other commands share with it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import neuron_po
+from neuron_po import console
+from neuron_po.cli.common import Overrides
+from neuron_po.files import is_stream
+
+app = typer.Typer()
+
+RowsFile = Annotated[str, typer.Option(help="The JSON Lines file to write. A stopped one is continued.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start the output again.")]
+MaxNewTokens = Annotated[int, typer.Option(help="The longest answer.")]
+Seed = Annotated[int, typer.Option(help="What the answers are drawn from.")]
+BatchSize = Annotated[int, typer.Option(help="Answers that are written at once, on this machine.")]
+
+
+@app.command()
+def generate(
+    run: Annotated[str, typer.Argument(help="A run's or a checkpoint's folder, or a job for the untrained model.")],
+    prompts: Annotated[str, typer.Option(metavar="SOURCE", help="Anything that training reads, or bare prompts.")],
+    output: RowsFile,
+    overrides: Overrides = None,
+    n: Annotated[int, typer.Option("-n", "--answers", help="Answers to each prompt.")] = 4,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens that hold this much.")] = 1.0,
+    max_new_tokens: MaxNewTokens = 256,
+    seed: Seed = 0,
+    batch_size: BatchSize = 32,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, such as http://localhost:8000/v1.")
+    ] = None,
+    endpoint_model: Annotated[str | None, typer.Option(help="The model's name there. Default: its only one.")] = None,
+    concurrency: Annotated[int, typer.Option(help="The most requests that the server has at once.")] = 16,
+    retries: Annotated[int, typer.Option(help="How often a failed request is sent again.")] = 8,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw several answers to each prompt."""
+    result = neuron_po.generate(
+        run,
+        prompts,
+        output=output,
+        n=n,
+        temperature=temperature,
+        top_p=top_p,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        batch_size=batch_size,
+        endpoint=endpoint,
+        endpoint_model=endpoint_model,
+        concurrency=concurrency,
+        retries=retries,
+        overwrite=overwrite,
+        overrides=overrides or (),
+    )
+    say_written(result, f"{result['cut_off']} cut off at the token limit")
+
+
+def say_written(result: dict[str, Any], remark: str) -> None:
+    # Standard output may be where the rows went.
+    terminal = console.err if is_stream(Path(result["output"])) else console.out
+    counts = f"{result['rows']} rows and {result['answers']} answers ({remark})"
+    console.say(f"{result['output']} holds {counts}.", console=terminal)
