@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from neuron_po import console
-from neuron_po.cli import converting, judging, machine, trained, training
+from neuron_po.cli import converting, evaluation, generate, machine, rank, trained, training
 from neuron_po.cli.common import SETTINGS, print_text
 from neuron_po.errors import explain
 from neuron_po.learner.launch import claim_process
@@ -18,7 +18,7 @@ from neuron_po.version import __version__
 LINGER_SECONDS = 4
 
 app = typer.Typer(help="LoRA preference tuning on packed fixed shapes, for AWS Trainium.", **SETTINGS)
-for group in (training, converting, trained, judging, machine):
+for group in (training, converting, trained, evaluation, generate, rank, machine):
     app.add_typer(group.app)
 
 
