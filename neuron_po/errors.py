@@ -19,6 +19,10 @@ class RunFailed(NeuronPoError, RuntimeError):
     """The run started and could not finish."""
 
 
+class DeviceFault(RunFailed):
+    """A device gave a wrong answer. The message holds no path or text of the user's."""
+
+
 class Interrupted(RunFailed):
     """A signal stopped the run; the same command goes on from where it was."""
 

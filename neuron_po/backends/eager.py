@@ -50,6 +50,8 @@ class Backend:
         self.skips_unused_entries = choice.name in ("cpu", "cuda")
         # On Neuron, a look-up in a table is one transfer for each element.
         self.gathers_cheaply = choice.name in ("cpu", "cuda")
+        # With a mask, CUDA takes grouped heads only in its math kernel, which holds all the scores.
+        self.fuses_grouped_heads = choice.name != "cuda"
         # Queries worth an attention call of their own.
         self.attention_block = 96 if choice.name == "cpu" else 1024
         self.most_explicit_keys = most_explicit_keys(choice)
@@ -96,7 +98,7 @@ class Backend:
 
     def all_reduce(self, tensor: torch.Tensor, scope: Scope, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
         """Return a new tensor. Reduces in float32, except for activations among a chip's few ranks."""
-        if self.mesh.tensor_size * (self.mesh.data_size if scope == "world" else 1) == 1:
+        if (self.mesh.world_size if scope == "world" else self.mesh.tensor_size) == 1:
             return tensor
         narrow = self.choice.chip and scope == "tensor" and self.mesh.tensor_size <= MOST_RANKS_IN_BFLOAT16
         return self._all_reduce(tensor if narrow else tensor.float(), scope, op).to(tensor.dtype)

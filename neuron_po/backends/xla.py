@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
@@ -13,8 +14,8 @@ from neuron_po import console
 from neuron_po.backends.eager import Backend, Program, Scope
 from neuron_po.backends.selection import Choice
 from neuron_po.distributed.mesh import Layout, Mesh
-from neuron_po.distributed.ranks import Ranks
-from neuron_po.errors import RunFailed, first_line
+from neuron_po.distributed.ranks import TIMEOUT, Ranks
+from neuron_po.errors import DeviceFault, RunFailed, first_line
 
 _PRIVATE_CALLS = (
     *("_xla_get_tensor_id", "_get_tensors_xla_device_data_node", "_get_graph_hash", "_xla_warm_up_cache"),
@@ -31,8 +32,6 @@ class XlaBackend(Backend):
         if self.choice.chip and xr.device_type() != "NEURON":
             raise RunFailed(f"torch-xla chose {xr.device_type()}, not the NeuronCores. Run `neuron-po doctor`.")
         if layout.world > 1:
-            import torch_xla.distributed.xla_backend as _  # noqa: F401  (registers the process group)
-
             try:
                 from neuronx_distributed.parallel_layers import parallel_state
             except ImportError as error:
@@ -44,13 +43,28 @@ class XlaBackend(Backend):
             self.mesh = Mesh(ranks.rank, tensor_groups, parallel_state.get_data_parallel_replica_groups())
         self.device = torch_xla.device()
 
+    def _join(self, ranks: Ranks, collectives: str) -> None:
+        import torch_xla.distributed.xla_backend as _  # noqa: F401  (registers the process group)
+
+        if not dist.is_initialized():
+            # As AWS's examples do. A store of our own would skip whatever torch-neuronx adds to the rendezvous.
+            dist.init_process_group(collectives, timeout=TIMEOUT)
+            self._owns_group = True
+        start_replication()
+        if (xr.global_ordinal(), xr.world_size()) != (ranks.rank, ranks.world):
+            raise DeviceFault(
+                f"torch-xla runs rank {ranks.rank} of {ranks.world} as replica {xr.global_ordinal()} of "
+                f"{xr.world_size()}, so its all-reduces would be dropped or misdirected. Start one process for each "
+                "core, and do not use torch-xla before neuron-po has opened the device."
+            )
+
     def softmax(self, scores: torch.Tensor) -> torch.Tensor:
         return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
 
     def _all_reduce(self, tensor: torch.Tensor, scope: Scope, op: str) -> torch.Tensor:
         # Every rank names every group, so that all trace one graph.
-        groups = self.mesh.tensor_groups
-        return xm.all_reduce(op, tensor, groups=groups if scope == "tensor" else [sorted(r for g in groups for r in g)])
+        groups = self.mesh.tensor_groups if scope == "tensor" else [list(range(self.mesh.world_size))]
+        return xm.all_reduce(op, tensor, groups=groups)
 
     def program(self, function: Program) -> Program:
         def traced(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -71,6 +85,12 @@ class XlaBackend(Backend):
 
     def seed(self, seed: int) -> None:
         xm.set_rng_state(seed)
+
+
+def start_replication() -> None:
+    """Until then torch-xla takes its world to be 1, remembers that, and leaves every all-reduce out."""
+    if torch_xla._XLAC._xla_get_replication_devices_count() == 0:
+        xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
 
 
 def _can_replay() -> bool:

@@ -40,8 +40,16 @@ class Mesh:
         return len(self.data_groups[0])
 
     @property
+    def world_size(self) -> int:
+        return self.tensor_size * self.data_size
+
+    @property
+    def tensor_group(self) -> list[int]:
+        return next(group for group in self.tensor_groups if self.rank in group)
+
+    @property
     def tensor_rank(self) -> int:
-        return next(group.index(self.rank) for group in self.tensor_groups if self.rank in group)
+        return self.tensor_group.index(self.rank)
 
     @property
     def data_rank(self) -> int:

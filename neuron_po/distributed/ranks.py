@@ -23,7 +23,7 @@ from neuron_po.errors import NeuronPoError, Refused, RunFailed, explain
 TIMEOUT = timedelta(hours=12)
 POLL_SECONDS, GRACE_SECONDS = 0.25, 1.5
 _FAILURE = "failure"
-_meetings = itertools.count()
+_instances = itertools.count()
 
 
 def host_store() -> dist.TCPStore:
@@ -41,7 +41,7 @@ class Ranks:
             self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         if self.world > 1:
             store = next(dist.rendezvous("env://", timeout=TIMEOUT))[0]
-            prefix = f"neuron-po/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+            prefix = f"neuron-po/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_instances)}"
             self.store: Any = dist.PrefixStore(prefix, store)
             with console.native_output_to(None):
                 self._group: Any = dist.ProcessGroupGloo(
@@ -61,6 +61,10 @@ class Ranks:
         if self.world > 1:
             self._group.allreduce([torch.from_numpy(total)]).wait()
         return total
+
+    def gather(self, value: float) -> np.ndarray:
+        """Every rank's number, by rank."""
+        return self.sum(np.eye(1, self.world, self.rank)[0] * value)
 
     def barrier(self) -> None:
         self.sum([0])
@@ -83,7 +87,7 @@ class Ranks:
 
     def share_in_node(self, value: Any) -> Any:
         """The value of this node's first rank."""
-        leaders = np.flatnonzero(self.sum(np.eye(1, self.world, self.rank)[0] * self.leads_node))
+        leaders = np.flatnonzero(self.gather(self.leads_node))
         values = {int(leader): self.share(value, int(leader)) for leader in leaders}
         return values[self.rank - self.local_rank]
 

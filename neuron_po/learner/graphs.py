@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from neuron_po import console
+from neuron_po.backends.check import needs_check, require_no_faults, run_check
 from neuron_po.backends.compilers import Compiler
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.opening import open_backend
@@ -61,9 +62,15 @@ class Graphs:
 
     @contextmanager
     def device(self, extracting: bool = False) -> Iterator[Backend]:
+        """This rank's device, joined with the others and checked."""
         with self.staged(extracting):
             backend = open_backend(self.setup.job, self.setup.choice)
             backend.start(self.ranks, self.setup.layout)
+            if needs_check(backend):
+                faults = run_check(backend)
+                # A device that only extracts graphs returns junk.
+                if not extracting:
+                    require_no_faults(faults, self.ranks)
             yield backend
             backend.stop()
 

@@ -1,96 +1,80 @@
-"""The multi-rank programs, traced for each rank by torch-xla and run together as replicas on JAX's CPU client."""
+"""Several ranks on torch-xla's own CPU devices, a thread each, with its real all-reduces."""
 
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
+from neuron_po.backends.check import run_check
 from neuron_po.backends.hardware import CHIPS
 from neuron_po.backends.selection import Choice
-from neuron_po.distributed.mesh import Mesh
-from neuron_po.distributed.ranks import Ranks
+from neuron_po.distributed.mesh import Layout, Mesh
+from neuron_po.distributed.ranks import Ranks, host_store
 from neuron_po.engine.optimizer import AdamStep
-from tests.support import tiny, trees
+from neuron_po.errors import DeviceFault
+from tests.support import tiny, trees, trn1
 from tests.support.processes import call
-from tests.xla.tracing import backend_that, graph_hash, world_of, zeros_like
+from tests.xla.test_graphs import ACCEPTED, DOCUMENTED, SHARDED
+from tests.xla.tracing import device_check_graph, hlo, operators, start_devices
 
 RANKS = 4
-GROUPS = {"consecutive": ([[0, 1], [2, 3]], [[0, 2], [1, 3]]), "strided": ([[0, 2], [1, 3]], [[0, 1], [2, 3]])}
-
-
-def traced(function, inputs):
-    import torch_xla
-    import torch_xla.core.xla_model as xm
-
-    outputs = list(function(*inputs))
-    return (
-        graph_hash(outputs),
-        xm.get_stablehlo_bytecode(outputs),
-        torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1],
-    )
-
-
-def replayed(function, inputs):
-    """Trace on other values first, so that an input which replay failed to swap would show."""
-    import torch_xla
-    import torch_xla.core.xla_model as xm
-
-    from neuron_po.backends.xla import _Replayed
-
-    texts, replay = [], _Replayed(function, torch_xla.device())
-    with (
-        mock.patch.object(
-            torch_xla._XLAC, "_xla_warm_up_cache", lambda outputs, _: texts.append(xm.get_stablehlo_bytecode(outputs))
-        ),
-        mock.patch.object(torch_xla._XLAC, "_run_cached_graph", lambda _, arguments: arguments),
-    ):
-        replay(*zeros_like(inputs))
-        return replay.graph, texts[0], replay(*inputs)
-
-
-def run_as_replicas(graphs):
-    """Each rank's outputs, from each rank's (hash, text, arguments)."""
-    import jax
-    from jax.extend import backend
-    from jax.sharding import Mesh as JaxMesh
-    from jax.sharding import NamedSharding, PartitionSpec
-
-    assert len({one[0] for one in graphs}) == 1, "the ranks traced different graphs"
-    assert b"all_reduce" in graphs[0][1]
-    devices = jax.devices("cpu")
-    options = backend.get_compile_options(
-        num_replicas=RANKS, num_partitions=1, device_assignment=np.array([[d.id] for d in devices])
-    )
-    program = devices[0].client.compile_and_load(graphs[0][1], devices, options)
-    sharding, arguments = NamedSharding(JaxMesh(np.array(devices), "rank"), PartitionSpec()), []
-    for copies in zip(*(one[2] for one in graphs), strict=True):
-        parts = [jax.device_put(tensor.cpu().numpy(), device) for tensor, device in zip(copies, devices, strict=True)]
-        arguments.append(jax.make_array_from_single_device_arrays(parts[0].shape, sharding, parts))
-    outputs = program.execute_sharded(arguments).disassemble_into_single_device_arrays()
-    return [[torch.tensor(np.asarray(output[rank])) for output in outputs] for rank in range(RANKS)]
+LAYOUT = Layout(RANKS, RANKS, tensor=2)
+STRIDED = [[0, 2], [1, 3]], [[0, 1], [2, 3]]
 
 
 class Replicas:
-    """A thread for each rank. One runs at a time, until all have come to the same program or sum."""
+    """One thread runs at a time, until it has started a program or come to a sum on the host."""
 
     def __init__(self):
         self.turn, self.given = threading.Lock(), [None] * RANKS
-        self.met = threading.Barrier(RANKS, action=self._combine, timeout=120)
+        self.met = threading.Barrier(RANKS, action=self._add, timeout=120)
 
-    def _combine(self):
-        self.results = self.combine(self.given)
+    def _add(self):
+        self.total = sum(self.given)
 
-    def meet(self, rank, value, combine):
-        self.given[rank], self.combine = value, combine
+    def sum(self, rank, values):
+        self.given[rank] = np.array(values, float)
         self.turn.release()
         try:
             self.met.wait()
-            return self.results[rank]
+            return self.total
         finally:
             self.turn.acquire()
+
+    def open(self, rank, replay, groups=None):
+        """A backend that has joined as it does on a trn1, and its ranks."""
+        import torch_xla
+
+        from neuron_po.backends.xla import XlaBackend
+
+        torch_xla._XLAC._xla_set_default_device(f"xla:{rank}")
+        ranks = Ranks.__new__(Ranks)
+        ranks.rank, ranks.local_rank, ranks.world = rank, rank, RANKS
+        ranks.sum = lambda values: self.sum(rank, values)
+        backend = XlaBackend(Choice("xla", "test", "float32"), replay)
+        backend.start(ranks, LAYOUT)
+        backend.choice = replace(backend.choice, chip=CHIPS["trn1"])
+        if groups:
+            backend.mesh = Mesh(rank, *groups)
+        program = backend.program
+        backend.program = lambda function: self._in_step(rank, program(function))
+        return backend, ranks
+
+    def _in_step(self, rank, program):
+        def run(*inputs):
+            outputs = program(*inputs)
+            self.sum(rank, 0)
+            # The plugin tells two runs of a graph apart only by their order.
+            outputs[0].cpu()
+            self.sum(rank, 0)
+            return outputs
+
+        return run
 
     def run(self, function):
         def one(rank):
@@ -107,20 +91,21 @@ class Replicas:
         return [future.result() for future in futures]
 
 
-def take_a_step(job, groups, look):
-    replicas, step = Replicas(), trees.draw_step(1, 2, context=job["context"])
-    reference, loss, gradient = trees.plain_step(
-        job, trees.open_passes(job | {"world_size": 1, "tensor_parallel_size": 1}), step
-    )
+def as_under_torchrun():
+    """Returns the agent's store, which must live on. Only neuronx-distributed is a stand-in."""
+    start_devices(RANKS)
+    sys.path.append(str(trn1.STAND_INS))
+    store = host_store()
+    os.environ.update(MASTER_ADDR=store.host, MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(RANK="0", WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
+    return store
+
+
+def take_a_step(job, replay, groups, plain):
+    replicas, (step, reference, loss, gradient) = Replicas(), plain
 
     def as_rank(rank):
-        def run(function, inputs):
-            return tuple(map(backend.put, replicas.meet(rank, look(function, inputs), run_as_replicas)))
-
-        # On a chip, a rank with no examples runs filler.
-        choice = Choice("xla", "test", "float32", chip=CHIPS["trn1"])
-        backend, ranks = backend_that(run, choice, Mesh(rank, *groups)), Ranks()
-        ranks.sum = lambda values: replicas.meet(rank, np.array(values, float), lambda parts: [sum(parts)] * RANKS)
+        backend, ranks = replicas.open(rank, replay, groups)
         passes = trees.open_passes(job, backend, ranks)
         trees.assert_same_step(trees.take_step(passes, step, reference), loss, gradient)
         before = passes.engine.state.adapter.cpu()
@@ -128,32 +113,58 @@ def take_a_step(job, groups, look):
         moved = 0.1 * gradient / (gradient.abs() + 1)
         torch.testing.assert_close(passes.engine.state.adapter.cpu(), before - moved)
 
-    with world_of(RANKS):
-        replicas.run(as_rank)
+    replicas.run(as_rank)
+
+
+def plain_step(job):
+    step = trees.draw_step(1, 2, context=job["context"])
+    return step, *trees.plain_step(job, trees.open_passes(job | {"world_size": 1, "tensor_parallel_size": 1}), step)
+
+
+def check_devices(replay, groups):
+    replicas = Replicas()
+    return replicas.run(lambda rank: run_check(replicas.open(rank, replay, groups)[0]))
 
 
 def take_steps(cases):
-    import torch_xla
-
     # Before any backward pass on the CPU, or later ones on XLA fail.
-    torch_xla.device()
-    for case in cases:
-        take_a_step(*case)
+    start_devices(RANKS)
+    expected = [plain_step(job) for job, *_ in cases]
+    _store = as_under_torchrun()
+    assert check_devices(False, None) == check_devices(True, STRIDED) == [{}] * RANKS
+    for case, plain in zip(cases, expected, strict=True):
+        take_a_step(*case, plain)
 
 
-def test_replicas_give_the_single_process_loss_and_update(job, zoo):
+def test_replicas_pass_the_device_check_and_give_the_single_process_update(job, zoo):
     def made(model, **changes):
         # No trn1 runs four workers, so the layout is planned for the CPU.
         settings = {"world_size": RANKS, "tensor_parallel_size": 2, "shape": [2, 64], "context": 64} | changes
         return job(model=model, adapter=zoo.adapter(model), **settings)
 
     nine_heads = zoo.model(**tiny.NINE_HEADS)
-    cases = [(made(nine_heads), GROUPS["consecutive"], traced), (made(nine_heads), GROUPS["strided"], replayed)]
-    cases += [(made(zoo.model("gemma2"), shape=[1, 32]), GROUPS["strided"], traced)]
-    cases += [(made(zoo.model(family)), GROUPS["strided"], traced) for family in ("qwen2", "phi3")]
-    environment = {
-        "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={RANKS}",
-        "JAX_ENABLE_X64": 1,
-        "JAX_PLATFORMS": "cpu",
-    }
-    call(take_steps, cases, env=environment)
+    cases = [(made(nine_heads), False, None), (made(nine_heads), True, STRIDED)]
+    cases += [(made(zoo.model("gemma2"), shape=[1, 32]), True, STRIDED)]
+    cases += [(made(zoo.model(family)), True, STRIDED) for family in ("qwen2", "phi3")]
+    call(take_steps, cases)
+
+
+def join_too_late(job):
+    _store = as_under_torchrun()
+    import torch_xla.runtime as xr
+
+    from neuron_po.backends.xla import XlaBackend
+
+    assert xr.world_size() == 1
+    with pytest.raises(DeviceFault, match="rank 0 of 4 as replica 0 of 1, so its all-reduces would be dropped"):
+        Replicas().open(0, replay=True)
+    faults = run_check(XlaBackend(Choice("xla", "test", "float32"), True, Mesh.consecutive(0, LAYOUT)))
+    assert list(faults.values()) == ["is the rank's own value, so all-reduces do nothing"] * 3
+
+    del os.environ["RANK"]
+    found = operators(device_check_graph(job, hlo))
+    assert found["all-reduce"] == 3 and set(found) <= {*DOCUMENTED.split(), *ACCEPTED.split()}
+
+
+def test_a_runtime_that_drops_all_reduces_is_caught_at_the_join_and_by_the_check(job):
+    call(join_too_late, job(**SHARDED, precision="bfloat16"))

@@ -1,5 +1,6 @@
 """Trace a job's programs for any rank of any layout, without running them. Call it in a process of its own."""
 
+import os
 import re
 from collections import Counter
 from contextlib import contextmanager
@@ -7,19 +8,30 @@ from unittest import mock
 
 import torch
 
+from neuron_po.backends.check import run_check
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.engine.engine import Engine
 from neuron_po.job import load_job
 from neuron_po.planning.setup import prepare
 
 
-@contextmanager
-def world_of(size):
-    """The CPU plugin has a world of one, and would leave the all-reduces out."""
+def start_devices(count):
+    """Replicas on that many of the CPU plugin's devices. Call it before anything else uses torch-xla."""
+    # Each replica holds a thread of each pool while it waits in an all-reduce.
+    pools = dict.fromkeys(("XLA_THREAD_POOL_SIZE", "PJRT_NPROC"), str(2 * count))
+    os.environ.update(pools, CPU_NUM_DEVICES=str(count))
     import torch_xla
 
     torch_xla.device()
-    with mock.patch("torch_xla.runtime.world_size", lambda: size):
+
+
+@contextmanager
+def world_of(size):
+    """For tracing alone: one device traces the all-reduces of any layout, which the backend names in full."""
+    import torch_xla
+
+    torch_xla.device()
+    with mock.patch.dict(os.environ, XLA_ALWAYS_ALLREDUCE=str(int(size > 1))):
         yield
 
 
@@ -57,6 +69,20 @@ def each_graph(job, look, rank=0):
             programs = programs if model_spec is setup.model_spec else {"reference": engine._score}
             names += [f"{name} {n}" if n else name for name, one in programs.items() for n in range(len(one.graphs))]
     return setup, dict(zip(names, seen, strict=True))
+
+
+def device_check_graph(job, look):
+    """What `look` says of the outputs of the device check's graph."""
+    setup, seen = prepare(load_job(job), planning=True), []
+
+    def trace(function, inputs):
+        outputs = function(*inputs)
+        seen.append(look(list(outputs)))
+        return zeros_like(outputs)
+
+    with world_of(setup.layout.world):
+        run_check(backend_that(trace, setup.choice, Mesh.consecutive(0, setup.layout)))
+    return seen[0]
 
 
 def graph_hash(outputs):

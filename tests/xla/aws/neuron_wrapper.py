@@ -43,16 +43,38 @@ def meet(graph):
 
 
 def install():
-    """The plugin names a file after each graph that it compiles, which shows the graphs that a sync met."""
+    """The plugin names a file after each graph that it compiles, which shows the graphs that a process has met."""
     import _XLAC
+    import torch
     from torch_xla import runtime
 
     os.environ["XLA_PERSISTENT_CACHE_PATH"] = seen = tempfile.mkdtemp(dir=".")
-    step_marker = _XLAC._xla_step_marker
+    # The runtime knows every rank's core, and gives each process its own.
+    os.environ["CPU_NUM_DEVICES"] = os.environ.get("WORLD_SIZE", "1")
+    step_marker, warm_up, run = _XLAC._xla_step_marker, _XLAC._xla_warm_up_cache, _XLAC._run_cached_graph
+    outputs_of = {}
 
-    def sync(*arguments, **options):
-        step_marker(*arguments, **options)
+    def device_type():
+        _XLAC._xla_set_default_device(f"xla:{os.environ.get('RANK', 0)}")
+        return "NEURON"
+
+    def meet_all():
         for graph in os.listdir(seen):
             meet(graph)
 
-    _XLAC._xla_step_marker, runtime.device_type = sync, lambda: "NEURON"
+    def sync(*arguments, **options):
+        step_marker(*arguments, **options)
+        meet_all()
+
+    def compile_only(outputs, devices):
+        outputs_of[_XLAC._get_graph_hash(outputs)] = [(one.shape, one.dtype, one.device) for one in outputs]
+        warm_up(outputs, devices)
+        meet_all()
+
+    def run_unless_extracting(graph, inputs):
+        if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1":
+            return run(graph, inputs)
+        return [torch.zeros(shape, dtype=dtype).to(device) for shape, dtype, device in outputs_of[graph]]
+
+    _XLAC._xla_step_marker, _XLAC._xla_warm_up_cache = sync, compile_only
+    _XLAC._run_cached_graph, runtime.device_type = run_unless_extracting, device_type
