@@ -14,9 +14,9 @@ from neuron_po.job import documents
 from neuron_po.job.documents import Document
 from neuron_po.job.importers import account, foundry, tool_of
 from neuron_po.job.importers.conversion import Conversion, Tool
-from neuron_po.job.keys import describe
 from neuron_po.job.overrides import OPTIONAL_SECTIONS, Overrides, assignments, flatten
 from neuron_po.job.paths import anchor
+from neuron_po.job.problems import describe, in_their_words, refuse_unread_format
 from neuron_po.job.schema import JOB_FORMAT, Job
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
@@ -66,6 +66,8 @@ def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion
         if document["format_version"] == 1:
             document = pkgutil.resolve_name(_UPGRADE)(document)
 
+    if not conversion:
+        refuse_unread_format(document)
     job = _check_converted(document, conversion) if conversion else _check(document)
     foundry.refuse_assets(document)
     if "://" not in job.output_dir:
@@ -115,7 +117,7 @@ def _check(document: Document) -> Job:
     try:
         return Job.model_validate(document)
     except ValidationError as error:
-        raise Refused("\n".join(describe(error)[:MAX_PROBLEMS])) from None
+        raise Refused("\n".join(describe(error, document)[:MAX_PROBLEMS])) from None
 
 
 def _check_converted(document: Document, conversion: Conversion) -> Job:
@@ -125,7 +127,7 @@ def _check_converted(document: Document, conversion: Conversion) -> Job:
         job = Job.model_validate(document)
     except ValidationError as error:
         if "type" in document:
-            problems += describe(error, conversion.origins)
+            problems += [in_their_words(line, conversion.origins) for line in describe(error, document)]
     else:
         if not problems:
             return job

@@ -5,7 +5,7 @@ from typing import Any
 
 from neuron_po.errors import Refused
 from neuron_po.job import documents
-from neuron_po.job.keys import job_keys
+from neuron_po.job.keys import is_section
 
 Overrides = str | Mapping[str, Any] | Iterable["Overrides"]
 """A `dotted.key=value` string with a YAML value, a dict with dotted or nested keys, or a list of these."""
@@ -53,7 +53,7 @@ def flatten(values: documents.Document, prefix: str = "") -> Iterator[tuple[str,
         key = prefix + name
         if key in OPTIONAL_SECTIONS and value == {}:
             yield key, value
-        elif isinstance(value, dict) and any(known.startswith(f"{key}.") for known in job_keys()):
+        elif isinstance(value, dict) and is_section(key):
             yield from flatten(value, f"{key}.")
         else:
             yield key, value

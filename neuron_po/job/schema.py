@@ -41,6 +41,9 @@ class Reference(Section):
 
 def _registered(name: str) -> str:
     if name not in OBJECTIVES:
+        for kind, objective in OBJECTIVES.items():
+            if name in objective.loss_names:
+                raise ValueError(f"{name} is a loss: write type: {kind}, with loss.type: {name}")
         *others, last = map(repr, OBJECTIVES)
         raise ValueError(f"should be {', '.join(others)} or {last}")
     return name

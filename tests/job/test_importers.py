@@ -205,7 +205,7 @@ def test_the_printed_job_names_every_key_that_was_given(config, _):
         (TRL | {"type": None, "use_peft": False}, ["add type=dpo", "add use_peft=true"]),
         (
             TRL | {"use_dora": True, "optim": "sgd", "lr_scheduler_type": "polynomial", "lerning_rate": 1, "lora_r": 0},
-            ["use_dora is not", "optim sgd", "polynomial", "did you mean learning_rate?", "lora.rank (from lora_r)"],
+            ["use_dora is not", "optim sgd", "polynomial", "did you mean learning_rate?", "  lora_r: should be"],
         ),
         (TRL | {"gradient_accumulation_steps": "four", "datasets": "a"}, ["must be a whole number", "must be a list"]),
         (TRL | {"load_best_model_at_end": True, "metric_for_best_model": "accuracy"}, ["metric_for_best_model"]),

@@ -1,12 +1,15 @@
+import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from neuron_po import Job, Refused, load_job
+from neuron_po import Job, Refused, convert, load_job
 from neuron_po.job import overridden_keys
+from neuron_po.job.keys import job_keys
 from neuron_po.job.loading import EXAMPLES, dump_job
 from tests.support.processes import ROOT, cli
 
@@ -69,6 +72,69 @@ def test_a_bad_job_is_refused_by_key(overrides, message):
     with pytest.raises(Refused) as refusal:
         load_job(BASE, overrides)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"teacher": "a/b", "train.flavour": 1}, "train.flavour: unknown key\nteacher: unknown key"),
+        ({"type": "sft", "beta": 0.1}, "beta: unknown key; a job of type sft has no such option"),
+        ({"type": "orpo"}, "type: orpo is a loss: write type: dpo, with loss.type: orpo (got orpo)"),
+        ({"dataset": "a.jsonl"}, "dataset: must hold keys and values, such as train: ..."),
+        (
+            {"dataset.train": {"path": "a", "spilt": "x"}},
+            "dataset.train: a source has no key spilt; did you mean split?",
+        ),
+        ({"dataset.eval": ["a", {"paht": "b"}]}, "dataset.eval: a source has no key paht; did you mean path?"),
+        ({"dataset.train": [{"split": "x"}]}, "dataset.train: a source needs path"),
+        (
+            {"dataset.eval": {"path": "a", "max_rows": 0}},
+            "dataset.eval: max_rows should be greater than or equal to 1 (got 0)",
+        ),
+        ({"reward": {"source": "a/b", "Scale": 2}}, "reward: a source has no key Scale; use source, weight, timeout"),
+    ],
+)
+def test_a_refusal_is_one_plain_sentence_with_no_far_fetched_hint(overrides, message):
+    with pytest.raises(Refused) as refusal:
+        load_job(BASE, overrides)
+    assert str(refusal.value) == message
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"model": {"_component_": "a"}, "loss": {"_component_": "b"}, "epochs": 1}, "a torchtune config"),
+        (
+            {"data": {}, "actor_rollout_ref": {}, "algorithm": {"adv_estimator": "grpo"}},
+            "not a job, nor a config of TRL",
+        ),
+    ],
+)
+def test_a_format_that_is_not_read_gets_no_hints(document, message):
+    with pytest.raises(Refused, match=message) as refusal:
+        load_job(document)
+    assert "did you mean" not in str(refusal.value)
+
+
+def test_every_key_that_a_message_names_exists():
+    dotted = re.compile(r"(?<![\w./-])(?:dataset|loss|lora|train|rollout|reference)\.[a-z_]+\b(?![(*])")
+    known = {".".join(key.split(".")[:2]) for key in job_keys()}
+    named = {
+        key
+        for path in (ROOT / "neuron_po").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and " " in node.value
+        for key in dotted.findall(node.value)
+    }
+    assert {key for key in named - known if not key.endswith(("_", ".py", ".json", ".jsonl"))} == set()
+
+
+def test_text_and_empty_values_survive_being_written():
+    dataset = {"system": "a\x85b\u2028 c\n", "chat_template_kwargs": {"empty": {}, "inner": {"x": {}, "y": "no"}}}
+    job = load_job(write("job.json", json.dumps(BASE | {"dataset": dataset, "rollout": {}}, ensure_ascii=False)))
+    assert job.given()["dataset"] == dataset
+    for text in (convert(job), dump_job(job)):
+        assert load_job(write("job.yaml", text)) == job
 
 
 def test_a_value_that_says_what_happens_anyway_is_accepted():

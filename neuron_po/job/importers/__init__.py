@@ -4,6 +4,7 @@ from neuron_po.job.documents import Document
 from neuron_po.job.importers import axolotl, foundry, llama_factory, llama_factory_v1, trl
 from neuron_po.job.importers.conversion import Tool
 
+TOOLS_READ = "TRL, Axolotl, LLaMA-Factory or Foundry"
 _OUR_SECTIONS = ("dataset", "loss", "lora", "train")
 
 

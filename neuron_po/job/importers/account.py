@@ -1,15 +1,11 @@
 """What a conversion did, told on the terminal or as comments in the job."""
 
-import io
 import textwrap
-from typing import Any
 
-from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
-from ruamel.yaml.representer import RoundTripRepresenter
 
 from neuron_po import console
-from neuron_po.job.documents import Document
+from neuron_po.job.documents import Document, to_yaml
 from neuron_po.job.importers.conversion import Conversion
 
 WIDTH = 120
@@ -27,11 +23,9 @@ def tell(conversion: Conversion) -> None:
 
 def as_yaml(job: Document, conversion: Conversion | None) -> str:
     """The job with a comment on each key that was changed, and a list of those that were left out."""
-    yaml, text = YAML(pure=True), io.StringIO()
-    yaml.Representer, yaml.width = _Representer, 10 * WIDTH
-    yaml.dump(_commented(job, conversion), text)
+    text = to_yaml(_commented(job, conversion))
     if conversion is None:
-        return text.getvalue()
+        return text
 
     lines = [f"Converted from the {conversion.tool.name}."]
     if conversion.differences:
@@ -42,7 +36,7 @@ def as_yaml(job: Document, conversion: Conversion | None) -> str:
         keys = [key for key, its_reason in conversion.left_out.items() if its_reason == reason]
         lines.append(f"- {', '.join(keys)}: {reason}.")
     wrapped = (textwrap.wrap(_one_line(line), WIDTH - 2, subsequent_indent="  ") or [""] for line in lines)
-    return "".join(f"# {line}".rstrip() + "\n" for part in wrapped for line in part) + "\n" + text.getvalue()
+    return "".join(f"# {line}".rstrip() + "\n" for part in wrapped for line in part) + "\n" + text
 
 
 def _commented(values: Document, conversion: Conversion | None, prefix: str = "") -> CommentedMap:
@@ -50,9 +44,7 @@ def _commented(values: Document, conversion: Conversion | None, prefix: str = ""
     for name, value in values.items():
         key = prefix + name
         comment = _comment(conversion, key) if conversion else ""
-        if value == {}:
-            continue
-        mapping[name] = _commented(value, conversion, f"{key}.") if isinstance(value, dict) else value
+        mapping[name] = _commented(value, conversion, f"{key}.") if isinstance(value, dict) and value else value
         if comment:
             mapping.yaml_add_eol_comment(_one_line(comment), name, column=0)
     return mapping
@@ -73,23 +65,3 @@ def _comment(conversion: Conversion, key: str) -> str:
 def _one_line(text: str) -> str:
     """A key's name is the user's text, and must not break out of its comment."""
     return console.printable(" ".join(text.split()))
-
-
-class _Representer(RoundTripRepresenter):
-    """Writes floats as 1.0e-06, which YAML 1.1 reads as a number too, and lists of values on one line."""
-
-    def represent_float(self, data: float) -> Any:
-        text = repr(data) if "." in repr(data) else repr(data).replace("e", ".0e")
-        return self.represent_scalar("tag:yaml.org,2002:float", text)
-
-    def represent_list(self, data: list[Any]) -> Any:
-        flat = not any(isinstance(item, dict) for item in data)
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
-
-    def represent_none(self, data: None) -> Any:
-        return self.represent_scalar("tag:yaml.org,2002:null", "null")
-
-
-_Representer.add_representer(float, _Representer.represent_float)
-_Representer.add_representer(list, _Representer.represent_list)
-_Representer.add_representer(type(None), _Representer.represent_none)

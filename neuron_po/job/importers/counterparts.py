@@ -31,6 +31,9 @@ _COUNTERPARTS = {
     "use_rslora": "lora.alpha? Multiply it by the square root of the rank",
     "r": "lora.rank?",
     "lr": "train.learning_rate?",
+    "epochs": "train.num_train_epochs?",
+    "reward_funcs reward_model reward_model_name_or_path reward_weights": "reward?",
+    "num_generations": "rollout.n?",
 }
 _NEEDLESS = {
     "use_peft task_type bias": "every run trains a plain LoRA",

@@ -42,7 +42,8 @@ IGNORED = [("compute tags name version description runtime.framework", "has no m
 def recognises(config: Document) -> bool:
     dataset = config.get("dataset")
     return (
-        not {"parameters", "job", "runtime", "compute", "algorithm"}.isdisjoint(config)
+        any(isinstance(config.get(key), dict) for key in ("parameters", "job", "runtime"))
+        or ("type" in config and not {"compute", "algorithm"}.isdisjoint(config))
         or config.get("type") in ("preference", "reward_model", "rewardModel", *_ONLINE_TYPES)
         or (isinstance(dataset, dict) and not {"data_format", "dataFormat"}.isdisjoint(dataset))
     )
