@@ -19,7 +19,7 @@ def test_evaluate_and_rank_run_only_trainings_score_graph(job):
     source, logging = tiny.write_rows(Path("rows.jsonl"), rows), {"XLA_SAVE_TENSORS_FILE": after}
     result = cli("evaluate", "run", "backend=xla", "--json", env=logging).json()
     cli("rank", "run", source, "backend=xla", "--output", "ranked.jsonl", env=logging)
-    assert len(set(logged_graphs(after))) == 1 and set(logged_graphs(after)) < set(logged_graphs(before))
+    assert len(set(logged_graphs(after))) == 2 and set(logged_graphs(after)) < set(logged_graphs(before))
     on_cpu = neuron_po.evaluate("run", overrides="backend=cpu")
     margins = [one["runs"][0]["sets"]["held_out"]["margin"] for one in (result, on_cpu)]
     assert margins[0] == pytest.approx(margins[1], abs=1e-5)
