@@ -25,7 +25,7 @@ def check_graphs(job, model, shards):
     expected, before, after = run(made), Path("before").resolve(), Path("after").resolve()
     cli("precompile", made, "backend=xla", env={"XLA_SAVE_TENSORS_FILE": before})
     cli("train", made, "backend=xla", "--overwrite", "--require-cache", env={"XLA_SAVE_TENSORS_FILE": after})
-    assert len(set(logged_graphs(after))) == 3 and set(logged_graphs(after)) == set(logged_graphs(before))
+    assert len(set(logged_graphs(after))) == 4 and set(logged_graphs(after)) == set(logged_graphs(before))
     plain.Curve.of_run("run").assert_close(expected)
     chip = {"backend": "auto", "target": "trn1", "precision": "bfloat16", "world_size": 2}
     call(lint, made | chip | {"tensor_parallel_size": 2 if shards else 1})

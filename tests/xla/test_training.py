@@ -71,7 +71,7 @@ def test_other_objectives_match_the_cpu(job, objective, changes):
 
 @pytest.mark.parametrize(
     ("objective", "changes", "graphs"),
-    [("kto", {}, 3), ("dpo", {"shape": [1, 16], "context": 48, "lora__dropout": 0.1}, 7)],
+    [("kto", {}, 4), ("dpo", {"shape": [1, 16], "context": 48, "lora__dropout": 0.1}, 8)],
 )
 def test_a_run_on_other_data_executes_only_precompiled_graphs(job, tmp_path, objective, changes, graphs):
     bare = tmp_path / "no-weights"
@@ -111,13 +111,13 @@ def test_a_run_on_other_data_executes_only_precompiled_graphs(job, tmp_path, obj
     assert cli("precompile", made, "--json").json() == result | {"compiled": 0}
 
 
-def test_checkpointing_changes_no_number_and_keeps_three_graphs_even_with_dropout(job, zoo, tmp_path):
+def test_checkpointing_changes_no_number_and_adds_no_graph_even_with_dropout(job, zoo, tmp_path):
     made = job(adapter=zoo.adapter(zoo.model()), lora__dropout=0.3)
     expected = on_xla(made)
     on_xla(made, "train.gradient_checkpointing=true", env={"XLA_SAVE_TENSORS_FILE": tmp_path / "log"}).assert_close(
         expected
     )
-    assert len(set(logged_graphs(tmp_path / "log"))) == 3
+    assert len(set(logged_graphs(tmp_path / "log"))) == 4
 
 
 def test_replay_runs_what_was_precompiled_and_an_edited_loss_needs_no_new_graph(job):
@@ -141,7 +141,7 @@ def need_a_call_that_is_absent():
 
 def test_a_separate_reference_adds_one_graph(job, zoo):
     made = job(backend="xla", reference={"model": zoo.model("qwen3")})
-    assert cli("precompile", made, "--json").json()["graphs"] == 4
+    assert cli("precompile", made, "--json").json()["graphs"] == 5
     assert on_xla(made, "--require-cache").losses[0] != pytest.approx(math.log(2), abs=1e-3)
 
 
