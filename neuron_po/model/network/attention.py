@@ -119,8 +119,10 @@ def _attend(
     """softmax(scale * query . key + mask) @ value"""
     backend, softcap = settings.backend, settings.softcap
     if key.shape[2] > backend.most_explicit_keys and not softcap and sinks is None:
+        if not backend.fuses_grouped_heads:
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, settings.dropout, scale=settings.scale, enable_gqa=True
+            query, key, value, mask, settings.dropout, scale=settings.scale, enable_gqa=backend.fuses_grouped_heads
         )
     scores = grouped(query * settings.scale, key) @ key.transpose(2, 3)
     if softcap:
