@@ -63,7 +63,7 @@ $(CPU)/installed-dev: $(CPU)/installed
 # Most of that environment's size. It builds nothing in this folder, so it can be installed beside the other one.
 $(XLA)/installed-torch: constraints/xla.txt
 	$(PYTHON) -m venv $(XLA)
-	$(XLA)/bin/$(INSTALL) -c constraints/xla.txt torch torch-xla jax
+	$(XLA)/bin/$(INSTALL) -c constraints/xla.txt torch torch-xla
 	touch $@
 
 $(XLA)/installed: pyproject.toml $(XLA)/installed-torch

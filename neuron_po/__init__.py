@@ -1,5 +1,7 @@
 """LoRA preference tuning on packed fixed shapes, for AWS Trainium."""
 
+from typing import TYPE_CHECKING, Any
+
 from neuron_po.commands.arguments import TrainResult
 from neuron_po.commands.cache import cache_list, cache_prune, cache_pull, cache_push, cache_show, cache_verify
 from neuron_po.commands.convert import convert
@@ -22,11 +24,15 @@ from neuron_po.objectives.answers import Answers
 from neuron_po.training.callbacks import Event
 from neuron_po.version import __version__
 
+if TYPE_CHECKING:
+    from neuron_po.learner.learner import Learner
+
 __all__ = [
     "Answers",
     "Event",
     "Interrupted",
     "Job",
+    "Learner",
     "NeuronPoError",
     "Refused",
     "RunFailed",
@@ -54,3 +60,14 @@ __all__ = [
     "score",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Learner` brings torch with it, which the command line can often do without."""
+    if name != "Learner":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from neuron_po.learner.process import as_guest
+
+    with as_guest():
+        from neuron_po.learner.learner import Learner
+    return Learner

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,19 +17,13 @@ from neuron_po.errors import Refused
 from neuron_po.files import is_stream
 from neuron_po.job import Job, Overrides, overridden_keys
 from neuron_po.learner.launch import OnRanks, launch, launch_apart
+from neuron_po.learner.locations import PathLike, RunLike, location, run_path  # noqa: F401
 from neuron_po.learner.process import as_guest
 from neuron_po.reports.findings import Finding
 from neuron_po.runs.inputs import require_safe_output
-from neuron_po.runs.s3.fetching import local_run
-from neuron_po.storage.bucket import is_url
-
-if TYPE_CHECKING:
-    pass
 
 if TYPE_CHECKING:
     from neuron_po.generation.sampling import Sampling
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -53,38 +46,13 @@ class TrainResult:
         return str(self.output_dir)
 
 
-RunLike = PathLike | TrainResult
-
-
-def location(place: RunLike, key: str = "run") -> str:
-    """A URL as it is, or an absolute path."""
-    if isinstance(place, TrainResult) and place.url:
-        return place.url
-    if not isinstance(place, str | os.PathLike):
-        raise Refused(f"{key}: needs a folder, a URL or what `train` returned, not a {type(place).__name__}.")
-    name = os.fspath(place)
-    return name if "://" in name else os.path.abspath(os.path.expanduser(name))
-
-
-def is_run(given: object) -> bool:
-    """For the commands that take a run or a job."""
-    return isinstance(given, str | os.PathLike) and (is_url(found := location(given)) or os.path.isdir(found))
-
-
-def run_path(run: RunLike) -> Path:
-    """The folder of a run or of one of its checkpoints, to read from. One on S3 is downloaded."""
-    found = location(run)
-    return local_run(found) if is_url(found) else Path(found)
-
-
 READING_KEYS = ("dataset", "shape", "packing", "context")
-"""What overrides may change of a run that scores other data."""
 
 
 @contextmanager
-def session(command: str) -> Iterator[Path]:
-    """Yields a scratch folder."""
-    if is_a_rank():
+def session(command: str | None = None) -> Iterator[Path]:
+    """Yields a scratch folder. A `command` that is named cannot run under torchrun."""
+    if command and is_a_rank():
         raise Refused(f"`{command}` starts the ranks that it needs by itself. Run it without torchrun.")
     with as_guest(), tempfile.TemporaryDirectory(prefix="neuron-po-") as scratch:
         yield Path(scratch)

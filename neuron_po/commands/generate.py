@@ -4,19 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from neuron_po.commands.arguments import (
     FOR_TRAINING,
-    PathLike,
-    RunLike,
     checked_sampling,
-    is_run,
     overrides_columns,
     read_rows,
     require_counts,
     rows_file,
-    run_path,
     session,
 )
 from neuron_po.errors import Refused
 from neuron_po.job import JobLike, Overrides, load_job
+from neuron_po.learner.locations import PathLike, RunLike, is_run, run_path
 
 if TYPE_CHECKING:
     pass

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from neuron_po.commands.arguments import RunLike, run_path
 from neuron_po.commands.score import Row
 from neuron_po.errors import Refused
 from neuron_po.job import Overrides
+from neuron_po.learner.locations import RunLike, run_path
 from neuron_po.learner.process import as_guest
 
 Prompt = str | list[dict[str, Any]]

@@ -2,24 +2,26 @@
 
 import json
 import os
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from neuron_po import console
-from neuron_po.commands.arguments import PathLike, RunLike, is_run, location, require_data, run_path
-from neuron_po.distributed.mesh import is_a_rank
-from neuron_po.errors import Refused, RunFailed
+from neuron_po.commands.arguments import Row, local_output, session
+from neuron_po.errors import Refused
 from neuron_po.files import output_file
 from neuron_po.job import Job, JobLike, Overrides, load_job, overridden_keys
-from neuron_po.learner.launch import launch
-from neuron_po.learner.process import as_guest
+from neuron_po.learner.launch import launch_on
+from neuron_po.learner.locations import PathLike, RunLike
+from neuron_po.runs.folder import RUN
 from neuron_po.runs.inputs import require_safe_output
+from neuron_po.runs.view import JOB
 
-Row = dict[str, Any]
+if TYPE_CHECKING:
+    from neuron_po.distributed.ranks import Ranks
+    from neuron_po.learner.open import Model
 
-_SCORING_KEYS = ("dataset", "shape", "packing", "context")
 _TRAINING_ONLY = ("train.", "loss.", "reference.", "packaging")
-_ROWS_NAMED = 20
 
 
 @overload
@@ -33,61 +35,74 @@ def score(
 def score(
     job: Any, train_dataset: Any = None, *, output: PathLike | None = None, overrides: Overrides = ()
 ) -> dict[str, Any] | list[Row]:
-    """Score each row under a run's or a checkpoint's adapter or, given a job, under the model that it starts from.
+    """Score each record under a run's or a checkpoint's adapter or, given a job, under the model that it starts from.
 
-    Returns the rows or, if they are written to `output`, a summary that names what was scored.
+    Returns the records' scores or, if they are written to `output`, a summary that names what was scored.
     """
-    if output is not None and "://" in str(output):
-        raise Refused(f"--output: {output} is a URL. Name a file, and copy it there.")
-    target = None if output is None else Path(location(output, "--output"))
-    run = run_path(job) if is_run(job) else None
-    loaded, stored = _job_to_score(job, run, overrides)
-    require_data(loaded, train_dataset)
-    with as_guest():
-        if target:
-            given = [Path(train_dataset)] if isinstance(train_dataset, str | os.PathLike) else []
-            require_safe_output(target, [loaded, stored], given)
-        from neuron_po.learner import scoring
+    target = None if output is None else local_output(output)
+    with session() as scratch:
+        from neuron_po.learner.data import DataSource
+        from neuron_po.learner.open import open_model
+        from neuron_po.learner.scoring import require_finite
 
-        result = launch(scoring.score, loaded, run=run and str(run), train_dataset=train_dataset)
-    rows = result.pop("lines")
-    if target and (not is_a_rank() or os.environ["RANK"] == "0"):
+        model = open_model(job, overrides)
+        _check(model, overrides)
+        if (
+            data := model.job.dataset.model_dump(mode="json")["train"] if train_dataset is None else train_dataset
+        ) is None:
+            raise Refused("dataset.train: is required")
+        source = DataSource.of(data, "dataset.train", scratch)
+        if target:
+            jobs = [model.job, source.as_data_of(model.job), *_without_overrides(model, job)]
+            require_safe_output(target, jobs)
+        names = "the data given from Python" if source.snapshot else _names(source.given)
+        console.say(f"Scoring {names} under {model}{'' if model.run else ', before any training by this job'}.")
+        rows = launch_on(model, _score_on_ranks, source=asdict(source))["rows"]
+    if target and os.environ.get("RANK", "0") == "0":
         with output_file(target) as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
-    if broken := [row["row"] for row in rows if None in row.get("logps", row.get("rewards", ()))]:
-        raise RunFailed(
-            f"The scores of {len(broken)} row(s) are not finite: {', '.join(map(str, broken[:_ROWS_NAMED]))}. "
-            + f"They are null in {target}. " * bool(target)
-            + "Check the model's and the adapter's weights, or set precision=float32."
-        )
+    require_finite(rows, target)
     if target is None:
         return rows
     counts = {key: sum(key in row for row in rows) for key in ("dropped", "truncated")}
-    adapter = {"adapter": location(job)} if run else {}
-    return {"output": str(target), "rows": len(rows)} | counts | result | adapter
+    scored = {"model": model.job.model, "adapter": model.place or model.job.adapter, "data": names}
+    return {"output": str(target), "rows": len(rows), "step": model.run.step if model.run else 0} | counts | scored
 
 
-def _job_to_score(job: JobLike, run: Path | None, overrides: Overrides) -> tuple[Job, Job]:
-    """With the overrides, and without."""
-    if run:
-        with as_guest():
-            from neuron_po.runs.stored import open_run
+def _score_on_ranks(model: "Model", ranks: "Ranks", source: dict[str, Any]) -> dict[str, Any]:
+    from neuron_po.learner.data import DataSource
+    from neuron_po.learner.device import open_device
+    from neuron_po.learner.graphs import Graphs
+    from neuron_po.learner.learner import Learner
+    from neuron_po.learner.scoring import score_records
 
-            loaded = open_run(run, overrides, _SCORING_KEYS).job
-            stored = open_run(run).job if overrides else loaded
-    else:
-        loaded = load_job(job, overrides)
-        stored = (_without_overrides(job) if overrides else None) or loaded
-        unused = [key for key in overridden_keys(overrides) if key.startswith(_TRAINING_ONLY) and key != "train.seed"]
-        if unused:
-            console.warn(f"score trains nothing, so it does not use {', '.join(unused)}.")
-    if any(key.startswith("dataset.eval") for key in overridden_keys(overrides)) and loaded.dataset.eval is not None:
+    examples = model.read(DataSource(**source))
+    model.require_trained_head()
+    with open_device(Graphs(model.setup, ranks)) as device:
+        learner = Learner.on(model, device)
+        return {"rows": score_records(learner.passes, learner.state, examples)}
+
+
+def _check(model: "Model", overrides: Overrides) -> None:
+    job, keys = model.job, overridden_keys(overrides)
+    if any(key.startswith("dataset.eval") for key in keys) and job.dataset.eval is not None:
         raise Refused("dataset.eval: score reads only dataset.train. To score other data, write dataset.train=FILE.")
-    return loaded, stored
+    if model.place:
+        return
+    if unused := [key for key in keys if key.startswith(_TRAINING_ONLY) and key != "train.seed"]:
+        console.warn(f"score trains nothing, so it does not use {', '.join(unused)}.")
+    if not job.adapter and (Path(job.output_dir) / RUN).is_file():
+        console.say(f"This is the untrained model. To score what the job trained, give its folder: {job.output_dir}")
 
 
-def _without_overrides(job: JobLike) -> Job | None:
+def _names(sources: Any) -> str:
+    listed = sources if isinstance(sources, list) else [sources]
+    return ", ".join(source if isinstance(source, str) else source["path"] for source in listed)
+
+
+def _without_overrides(model: "Model", given: Any) -> list[Job]:
+    """What that job reads must not be replaced either."""
     try:
-        return load_job(job)
+        return [load_job(model.run.folder.path / JOB if model.run else given)]
     except Refused:
-        return None
+        return []

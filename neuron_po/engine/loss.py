@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_po.data.examples import Examples
 from neuron_po.engine.engine import LossTerms
 from neuron_po.engine.programs import COLUMNS, DIFFERENTIABLE_COLUMNS
 from neuron_po.engine.spec import TracedLoss
@@ -17,6 +16,9 @@ from neuron_po.objectives.base import Objective
 
 OwnLoss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, dict[str, float]]]
 """From a step's sums and its stacked `LossContext` to the gradient, and the loss among its own metrics."""
+
+
+CONTEXT_FIELDS = 6
 
 
 class LossContext(NamedTuple):
@@ -28,37 +30,41 @@ class LossContext(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray
     baseline: np.ndarray
-
-    @classmethod
-    def of(
-        cls, examples: Examples, numbers: np.ndarray, reference: np.ndarray, tokens: np.ndarray, baseline: np.ndarray
-    ) -> "LossContext":
-        labels, weights = examples.values[numbers, None], examples.weights[numbers, None]
-        return cls(reference, np.maximum(tokens, 1), examples.ranks[numbers], labels, weights, baseline[:, None])
+    token_logps: np.ndarray | None = None
+    """[2 * tokens, examples, answers], for a loss that reads tokens: the reference's, and then the sampler's."""
 
     def stacked(self) -> np.ndarray:
-        return np.stack(np.broadcast_arrays(*self)).astype(np.float64)
+        fields = np.stack(np.broadcast_arrays(*self[:CONTEXT_FIELDS])).astype(np.float64)  # type: ignore[arg-type]
+        return fields if self.token_logps is None else np.concatenate([fields, self.token_logps])
 
 
-def answers_of(sums: Tensor, known: Tensor) -> Answers:
-    """From [examples, answers, COLUMNS] and a stacked `LossContext`."""
-    reference, tokens, ranks, labels, weights, baseline = known
-    score, logp, *statistics = sums.unbind(-1)
+def answers_of(sums: Tensor, context: Tensor) -> Answers:
+    """From [examples, answers, COLUMNS + tokens] and a stacked `LossContext`."""
+    reference, tokens, ranks, labels, weights, baseline = context[:CONTEXT_FIELDS]
+    score, logp, *statistics = sums[..., :COLUMNS].unbind(-1)
     entropy, correct, logits, log_collision = (statistic.detach() for statistic in statistics)
     per_example = labels[:, 0], weights[:, 0], baseline[:, 0]
-    return Answers(score, logp, entropy, correct, logits, log_collision, reference, tokens, ranks, *per_example)
+    per_token = sums[..., COLUMNS:], *context[CONTEXT_FIELDS:].movedim(0, -1).tensor_split(2, -1)
+    return Answers(
+        score, logp, entropy, correct, logits, log_collision, reference, tokens, ranks, *per_example, *per_token
+    )
 
 
-def _unscored(known: np.ndarray) -> Answers:
-    return answers_of(torch.zeros(*known.shape[1:], COLUMNS), torch.from_numpy(known))
+def differentiable(gradient: np.ndarray) -> np.ndarray:
+    """Of a gradient with respect to all of the sums' columns, those that the engine takes."""
+    return np.delete(gradient, np.s_[DIFFERENTIABLE_COLUMNS:COLUMNS], -1)
+
+
+def _unscored(context: np.ndarray) -> Answers:
+    return answers_of(torch.zeros(*context.shape[1:], COLUMNS), torch.from_numpy(context))
 
 
 def traced_loss(name: str, objective: Objective) -> TracedLoss:
-    names = list(objective.hyperparameters(_unscored(np.ones((len(LossContext._fields), 1, objective.answers)))))
+    names = list(objective.hyperparameters(_unscored(np.ones((CONTEXT_FIELDS, 1, objective.answers)))))
 
-    def example_losses(sums: Tensor, known: Tensor, hyperparameters: Tensor) -> Tensor:
+    def example_losses(sums: Tensor, context: Tensor, hyperparameters: Tensor) -> Tensor:
         hyper = dict(zip(names, hyperparameters.split(1), strict=True))
-        return objective.example_losses(answers_of(sums, known), hyper)
+        return objective.example_losses(answers_of(sums, context), hyper)
 
     on_host = objective.couples_examples
     return TracedLoss(
@@ -68,7 +74,7 @@ def traced_loss(name: str, objective: Objective) -> TracedLoss:
         choices=tuple(objective.graph_choices()),
         token_scores=objective.token_scores,
         example_losses=None if on_host else example_losses,
-        known_fields=len(LossContext._fields),
+        context_fields=CONTEXT_FIELDS,
         hyperparameters=len(names),
         needs_collision=objective.needs_collision,
     )
@@ -81,29 +87,38 @@ class Outcome:
     """[examples]: how right the model is about each."""
     tokens: np.ndarray
     """[examples, 2]: the scored tokens of each one's best and worst answer."""
-    grad_norm: float = 0.0
 
     @property
     def loss(self) -> float:
         total, count = self.metrics["loss"]
         return total / count
 
+    @classmethod
+    def joined(cls, parts: list["Outcome"]) -> "Outcome":
+        metrics: Metrics = {}
+        for part in parts:
+            for name, (total, count) in part.metrics.items():
+                before = metrics.get(name, (0.0, 0.0))
+                metrics[name] = before[0] + total, before[1] + count
+        margins, tokens = [part.margins for part in parts], [part.tokens for part in parts]
+        return cls(metrics, np.concatenate(margins), np.concatenate(tokens))
+
 
 class StepLoss:
     """The loss of one step, or of a held-out set: the weighted mean of the examples' losses, or the user's own."""
 
-    def __init__(self, objective: Objective, known: LossContext, own: OwnLoss | None = None) -> None:
-        self.objective, self.own, self.known = objective, own, known.stacked()
-        unscored = _unscored(self.known)
+    def __init__(self, objective: Objective, context: LossContext, own: OwnLoss | None = None) -> None:
+        self.objective, self.own, self.context = objective, own, context.stacked()
+        unscored = _unscored(self.context)
         self.shares = unscored.weights / (float(unscored.weights.sum()) or 1)
         self.numbers = objective.hyperparameters(unscored)
         self.hyper = {name: torch.tensor([number], dtype=torch.float64) for name, number in self.numbers.items()}
 
     def answers(self, sums: np.ndarray) -> Answers:
-        return answers_of(torch.from_numpy(sums).double(), torch.from_numpy(self.known))
+        return answers_of(torch.from_numpy(sums).double(), torch.from_numpy(self.context))
 
     def terms(self, members: list[int]) -> LossTerms:
-        return LossTerms(self.known[:, members], self.shares[members].numpy(), list(self.numbers.values()))
+        return LossTerms(self.context[:, members], self.shares[members].numpy(), list(self.numbers.values()))
 
     def differentiate(
         self, sums: np.ndarray, members: list[int] | slice = slice(None)
@@ -113,20 +128,21 @@ class StepLoss:
         Unless it couples examples, `members` may be some of the step's.
         """
         if self.own:
-            gradient, values = self.own(sums, self.known)
-            return gradient[..., :DIFFERENTIABLE_COLUMNS], values
+            gradient, values = self.own(sums, self.context)
+            return differentiable(gradient), values
         with torch.enable_grad():
             leaf = torch.from_numpy(sums).double().requires_grad_()
-            answers = answers_of(leaf, torch.from_numpy(self.known[:, members]))
+            answers = answers_of(leaf, torch.from_numpy(self.context[:, members]))
             loss = (self.objective.example_losses(answers, self.hyper) * self.shares[members]).sum()
-            (of_leaf,) = torch.autograd.grad(loss, leaf)
-        return of_leaf[..., :DIFFERENTIABLE_COLUMNS].numpy(), {"loss": loss.item()}
+            (grad_sums,) = torch.autograd.grad(loss, leaf)
+        return differentiable(grad_sums.numpy()), {"loss": loss.item()}
 
-    def outcome(self, sums: np.ndarray, values: dict[str, float] | None = None) -> Outcome:
-        """`values` are the loss and its own metrics, where they are known already."""
+    def outcome(self, sums: np.ndarray, values: dict[str, float] | None = None, weight: float = 1.0) -> Outcome:
+        """`values` are the loss and its own metrics, where they are known already. `weight` is theirs in a mean."""
         objective, answers = self.objective, self.answers(sums)
         values = values or self.differentiate(sums)[1]
-        metrics = objective.metrics(answers, self.hyper) | {name: (value, 1.0) for name, value in values.items()}
+        metrics = objective.metrics(answers, self.hyper)
+        metrics |= {name: (weight * value, weight) for name, value in values.items()}
         worst = answers.tokens.gather(1, answers.ranks.argmax(1, keepdim=True))
         tokens = torch.cat([answers.tokens[:, :1], worst], 1)
         return Outcome(metrics, objective.margins(answers, self.hyper).numpy(), tokens.numpy())

@@ -9,7 +9,7 @@ from torch import Tensor
 _LARGE = 1e30
 
 
-class State(NamedTuple):
+class OptimizerState(NamedTuple):
     """Flat float32 buffers."""
 
     adapter: Tensor
@@ -22,13 +22,13 @@ class AdamStep(NamedTuple):
     """One update's numbers: floats on the host, and tensors of shape [1] on the device."""
 
     max_norm: Any
-    mean_rate: Any
-    square_decay: Any
-    square_rate: Any
+    exp_avg_rate: Any
+    exp_avg_sq_decay: Any
+    exp_avg_sq_rate: Any
     epsilon: Any
     weight_decay: Any
     step_size: Any
-    square_correction: Any
+    exp_avg_sq_correction: Any
 
     @classmethod
     def of(
@@ -44,27 +44,27 @@ class AdamStep(NamedTuple):
         first, second = betas
         return cls(
             max_norm=max_norm or _LARGE,
-            mean_rate=1 - first,
-            square_decay=second,
-            square_rate=1 - second,
+            exp_avg_rate=1 - first,
+            exp_avg_sq_decay=second,
+            exp_avg_sq_rate=1 - second,
             epsilon=epsilon,
             weight_decay=1 - learning_rate * weight_decay,
             step_size=learning_rate / (1 - first**step),
-            square_correction=math.sqrt(1 - second**step),
+            exp_avg_sq_correction=math.sqrt(1 - second**step),
         )
 
 
-def adamw(state: State, numbers: Tensor) -> tuple[State, Tensor]:
+def adamw(state: OptimizerState, numbers: Tensor) -> tuple[OptimizerState, Tensor]:
     """The next state, and the gradient's norm before clipping. A gradient that is not finite changes nothing."""
     step = AdamStep(*numbers.split(1))
     norm = (state.gradient * state.gradient).sum(0, keepdim=True).sqrt()
     gradient = state.gradient * (step.max_norm / (norm + 1e-6)).clamp(max=1)
-    exp_avg = state.exp_avg + step.mean_rate * (gradient - state.exp_avg)
-    exp_avg_sq = step.square_decay * state.exp_avg_sq + step.square_rate * gradient * gradient
-    denominator = exp_avg_sq.sqrt() / step.square_correction + step.epsilon
+    exp_avg = state.exp_avg + step.exp_avg_rate * (gradient - state.exp_avg)
+    exp_avg_sq = step.exp_avg_sq_decay * state.exp_avg_sq + step.exp_avg_sq_rate * gradient * gradient
+    denominator = exp_avg_sq.sqrt() / step.exp_avg_sq_correction + step.epsilon
     adapter = state.adapter * step.weight_decay - step.step_size * exp_avg / denominator
     finite = norm < torch.full_like(norm, _LARGE)
-    updated = State(
+    updated = OptimizerState(
         adapter=adapter.where(finite, state.adapter),
         gradient=torch.zeros_like(gradient),
         exp_avg=exp_avg.where(finite, state.exp_avg),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from neuron_po.data.pack.batches import Entries, Tokens
-from neuron_po.engine.optimizer import State, adamw
+from neuron_po.engine.optimizer import OptimizerState, adamw
 from neuron_po.engine.spec import EngineSpec
 from neuron_po.model.network.adapter_shard import AdapterShard
 from neuron_po.model.network.earlier_rows import KeyValueLayout, RowContext
@@ -18,6 +18,7 @@ from neuron_po.model.weights.adapter import unflatten
 
 # A token's part of its answer's score, and then the head's columns.
 COLUMNS = 1 + HEAD_COLUMNS
+SCORE, LOGP = 0, 1
 # Only the score and the log-probability carry a gradient.
 DIFFERENTIABLE_COLUMNS = 2
 
@@ -42,8 +43,8 @@ class LossInputs(NamedTuple):
     """For the loss inside the graph."""
 
     entries: Entries
-    known: Tensor
-    """[fields, examples, answers]: what the host knows of each answer."""
+    context: Tensor
+    """[fields, examples, answers]: a stacked `LossContext`."""
     shares: Tensor
     """[examples]: each one's share of the step's loss; 0 for an empty slot."""
     hyperparameters: Tensor
@@ -63,9 +64,9 @@ class Accumulated(NamedTuple):
 
 
 class Updated(NamedTuple):
-    state: State
+    state: OptimizerState
     norm: Tensor
-    own_adapter: Tensor | None
+    shard: Tensor | None
     """This rank's part, unless that is the whole."""
 
 
@@ -82,8 +83,6 @@ class Programs:
         self.spec, self.network, self.backend = spec, network, network.backend
         self.adapter_shard = AdapterShard(network.shard, self.backend.put)
         self.key_value_layout = KeyValueLayout()
-        self.idle: Collection[str] = ()
-        """Adapter tensors whose LoRA adds exactly nothing, which `score` leaves out."""
 
     def _values(
         self, adapter: dict[str, Tensor], batch: DeviceBatch, context: RowContext | None, routing: Routing | None
@@ -101,9 +100,11 @@ class Programs:
         return Routing(Tokens(*batch.tokens).copies.flatten(), weights) if self.spec.balances_routers else None
 
     @torch.no_grad()
-    def score(self, flat: Tensor, batch: DeviceBatch, earlier: EarlierRows | None, dropout: bool) -> Scored:
+    def score(
+        self, flat: Tensor, zero_loras: frozenset[str], batch: DeviceBatch, earlier: EarlierRows | None, dropout: bool
+    ) -> Scored:
         adapter = unflatten(self.adapter_shard.shapes, flat.to(self.backend.dtype))
-        active = {name: value for name, value in adapter.items() if dropout or name not in self.idle}
+        active = {name: value for name, value in adapter.items() if dropout or name not in zero_loras}
         context, routing = self._context(earlier), self._routing(batch)
         with self.network.using(active, dropout, dropout and self.spec.model_dropout):
             values = self._values(adapter, batch, context, routing)
@@ -132,8 +133,8 @@ class Programs:
             values = self._values(adapter, batch, context, self._routing(batch, router_weights))
             loss = (token_weights * values[:, :DIFFERENTIABLE_COLUMNS]).sum()
             if loss_inputs and spec.loss.example_losses:
-                sums = answer_sums(values, loss_inputs.entries, len(loss_inputs.shares), spec.format.answers)
-                losses = spec.loss.example_losses(sums, loss_inputs.known, loss_inputs.hyperparameters)
+                sums = answer_sums(values, loss_inputs.entries, *loss_inputs.context.shape[1:])
+                losses = spec.loss.example_losses(sums, loss_inputs.context, loss_inputs.hyperparameters)
                 loss = loss + (losses * loss_inputs.shares).sum()
             loss.backward()
         earlier_gradients = []
@@ -143,7 +144,7 @@ class Programs:
         return Accumulated(gradient + _flat_gradient(adapter.values()), values.detach(), earlier_gradients)
 
     @torch.no_grad()
-    def update(self, state: State, numbers: Tensor) -> Updated:
+    def update(self, state: OptimizerState, numbers: Tensor) -> Updated:
         """`state` holds the whole adapter, and the gradient of this rank's part."""
         shard = self.adapter_shard
         # Tensor-parallel ranks hold parts of one gradient and data-parallel ranks other batches': one sum serves both.

@@ -26,8 +26,8 @@ class TracedLoss:
     token_scores: Callable[[Tensor], Tensor]
     """From each token's log-probability to what it adds to its answer's score."""
     example_losses: Callable[[Tensor, Tensor, Tensor], Tensor] | None
-    """From the answers' sums, what the host knows of them and the hyperparameters. None for a loss on the host."""
-    known_fields: int
+    """From the answers' sums, their stacked `LossContext` and the hyperparameters. None for a loss on the host."""
+    context_fields: int
     hyperparameters: int
     needs_collision: bool = False
 

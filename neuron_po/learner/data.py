@@ -20,7 +20,7 @@ from neuron_po.data.sources.snapshots import Snapshot, write_snapshot
 from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.job import Job, documents, load_job
-from neuron_po.job.data import Sources
+from neuron_po.job.data import Source, Sources
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.runs.s3.fetching import local_inputs
 from neuron_po.runs.stored import StoredRun
@@ -38,6 +38,8 @@ class DataSource:
     sources: Any = None
     """As `dataset.train` would hold them, with local paths."""
     snapshot: str | None = None
+    given: Any = None
+    """`sources` with their URLs."""
 
     @classmethod
     def of(cls, data: Any, key: str, scratch: Path) -> "DataSource":
@@ -46,8 +48,9 @@ class DataSource:
             data = documents.parse(data, key)
         if not _names_sources(data):
             return cls(key, snapshot=str(write_snapshot(data, Path(tempfile.mkdtemp(dir=scratch), "rows"), key).path))
-        job = local_inputs(load_job({"type": "sft", "model": "any", "dataset": {"train": data}}))
-        return cls(key, job.dataset.model_dump(mode="json")["train"])
+        job = load_job({"type": "sft", "model": "any", "dataset": {"train": data}})
+        given, local = (one.dataset.model_dump(mode="json")["train"] for one in (job, local_inputs(job)))
+        return cls(key, local, given=given)
 
     @cached_property
     def _parsed(self) -> Any:
@@ -60,7 +63,13 @@ class DataSource:
     def rows(self, job: Job) -> Iterator[Row]:
         return self.reader.rows(known_columns(job.dataset))
 
-    def as_data_of(self, job: Job, columns: Mapping[str, str | None] | None = None) -> Job:
+    def is_data_of(self, job: Job) -> bool:
+        return (
+            self.given is not None
+            and self.given in job.dataset.model_dump(mode="json", include={"train", "eval"}).values()
+        )
+
+    def as_data_of(self, job: Job, columns: Mapping[Any, str | None] | None = None) -> Job:
         """The job, reading this and holding nothing out."""
         changes = {"train": self._parsed, "eval": None, "columns": job.dataset.columns if columns is None else columns}
         return job.model_copy(update={"dataset": job.dataset.model_copy(update=changes)})
@@ -78,7 +87,7 @@ class DataSource:
 
 def _names_sources(data: Any) -> bool:
     first = data[0] if isinstance(data, list | tuple) and data else data
-    is_source = isinstance(first, Mapping) and "path" in first and set(first) <= {"path", "name", "split", "revision"}
+    is_source = isinstance(first, Mapping) and "path" in first and set(first) <= set(Source.model_fields)
     return is_source or isinstance(first, str | os.PathLike)
 
 

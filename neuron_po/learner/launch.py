@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from neuron_po import console
 from neuron_po.backends.layout import worlds
@@ -16,6 +16,10 @@ from neuron_po.backends.selection import choose_backend, keep_libraries_off_xla
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.spawning import spawn
 from neuron_po.job import Job, load_job
+
+if TYPE_CHECKING:
+    from neuron_po.distributed.ranks import Ranks
+    from neuron_po.learner.open import Model
 
 OnRanks = Callable[..., dict[str, Any]]
 
@@ -48,6 +52,29 @@ def launch(function: OnRanks, job: Job, /, **arguments: Any) -> dict[str, Any]:
     return _run_here(function, job, arguments)
 
 
+def launch_on(model: "Model", function: OnRanks, /, **arguments: Any) -> dict[str, Any]:
+    """Call `function(model, ranks, **arguments)` on every rank of an opened model.
+
+    A compiler takes its settings once a process, and a command may need it for several models, so it runs apart.
+    """
+    job, choice = model.job, choose_backend(model.job)
+    world = worlds(job, choice)[0].world
+    if is_a_rank() or (world == 1 and not choice.compiles):
+        return _run_here(lambda _, ranks: function(model, ranks, **arguments), job, {})
+    request = {"target": _name_of(function), "model": model.arguments(), "arguments": arguments}
+    return launch_apart(_run_on_model, job, request, world, {})
+
+
+def _run_on_model(job: Job, ranks: "Ranks", target: str, model: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    from neuron_po.learner.open import Model
+
+    return pkgutil.resolve_name(target)(Model.reopened(job, **model), ranks, **arguments)
+
+
+def _name_of(function: OnRanks) -> str:
+    return f"{function.__module__}:{function.__name__}"
+
+
 def launch_apart(
     function: OnRanks, job: Job, arguments: dict[str, Any], world: int, variables: Mapping[str, str]
 ) -> dict[str, Any]:
@@ -64,8 +91,8 @@ def launch_apart(
             elif data is not None:
                 snapshots[name] = str(write_snapshot(data, Path(folder, name), key).path)
         request = {
-            "function": f"{function.__module__}:{function.__name__}",
-            "job": job.model_dump(mode="json", exclude_defaults=True),
+            "function": _name_of(function),
+            "job": job.given(),
             "arguments": arguments,
             "snapshots": snapshots,
         }

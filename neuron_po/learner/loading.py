@@ -33,7 +33,7 @@ class Model:
         return cls(model_spec, weights, start_values(model_spec, weights, setup.job.train.seed))
 
     def load(self, setup: Setup, backend: Backend, ranks: Ranks, trains: bool) -> Passes:
-        engine = Engine(setup.spec(self.model_spec, trains), backend, self.weights, self.start)
+        engine = Engine(setup.spec(self.model_spec, trains), backend, self.weights)
         return Passes(engine, setup.job.objective, setup.job.packing, ranks)
 
     def scoring_context(self, setup: Setup, identity: dict[str, Any]) -> str:

@@ -38,9 +38,9 @@ def plain_loss(function: Callable[..., Any]) -> PlainLoss:
         raise Refused(f"loss: needs a function of `neuron_po.Answers`, not a {type(function).__name__}.")
     name = getattr(function, "__name__", type(function).__name__)
 
-    def call(sums: list[Any], known: list[Any]) -> Reply:
+    def call(sums: list[Any], context: list[Any]) -> Reply:
         try:
-            return _differentiate(function, sums, known)
+            return _differentiate(function, sums, context)
         except LossFailed as problem:
             return {"error": f"The loss {name} {problem}"}
         except Exception as error:  # the user's code can fail in any way
@@ -51,9 +51,9 @@ def plain_loss(function: Callable[..., Any]) -> PlainLoss:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _differentiate(function: Callable[..., Any], sums: list[Any], known: list[Any]) -> Reply:
+def _differentiate(function: Callable[..., Any], sums: list[Any], context: list[Any]) -> Reply:
     leaf = torch.tensor(sums, dtype=torch.float32, requires_grad=True)
-    result = function(answers_of(leaf, torch.tensor(known, dtype=torch.float32)))
+    result = function(answers_of(leaf, torch.tensor(context, dtype=torch.float32)))
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
@@ -62,7 +62,9 @@ def _differentiate(function: Callable[..., Any], sums: list[Any], known: list[An
         raise LossFailed(f"returned {loss.item()}, which is not finite")
     (gradient,) = torch.autograd.grad(loss.sum(), leaf, allow_unused=True) if loss.requires_grad else (None,)
     if gradient is None:
-        raise LossFailed("returned a tensor with no gradient. Compute it from `score`, `logp` or `log_ratio`")
+        raise LossFailed(
+            "returned a tensor with no gradient. Compute it from `score`, `logp`, `log_ratio` or `token_logps`"
+        )
     if not gradient.isfinite().all():
         raise LossFailed("has a gradient that is not finite")
     if not isinstance(metrics, dict):
@@ -103,8 +105,8 @@ def import_loss(source: str) -> PlainLoss:
 def on_first_rank(loss: PlainLoss | None, ranks: Ranks) -> OwnLoss:
     """One rank calls it and tells the others, so they agree even if it draws random numbers."""
 
-    def call(sums: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        reply = ranks.share(loss(sums.tolist(), known.tolist()) if loss and ranks.leads else None)
+    def call(sums: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+        reply = ranks.share(loss(sums.tolist(), context.tolist()) if loss and ranks.leads else None)
         if "error" in reply:
             raise LossFailed(f"{reply['error']}. Mend it, and run the same job again to resume.")
         return np.array(reply["gradient"]), reply["values"]

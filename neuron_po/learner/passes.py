@@ -1,32 +1,39 @@
 """Run the engine over a list of examples: pack them, take this rank's chains, and gather every rank's scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from neuron_po import console
-from neuron_po.data.examples import Example, Examples
+from neuron_po.data.examples import Example
 from neuron_po.data.pack.batches import Chain, build_chain
 from neuron_po.data.pack.packing import WINDOW, Packer, Round
-from neuron_po.data.schedule import Step
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine, LossTerms, Scores, Seed
 from neuron_po.engine.loss import StepLoss
 from neuron_po.engine.programs import COLUMNS
+from neuron_po.engine.state import AdapterState
+from neuron_po.errors import Refused
 from neuron_po.objectives.base import Objective
-
-# The first two of an answer's `COLUMNS`.
-SCORE, LOGP = 0, 1
 
 
 @dataclass
 class Work:
+    """Examples, packed. A part is an example or, where the batch format cannot hold that, one of its answers."""
+
     examples: Sequence[Example]
+    parts: list[tuple[int, slice]]
+    """Each part's example, and which of its answers it has."""
     chains: list[Chain]
-    """This rank's."""
+    """This rank's. Their members count among the parts."""
+    answers: int
+    """The answer slots of each example in the results."""
+
+    @property
+    def splits_examples(self) -> bool:
+        return any(answers.start for _, answers in self.parts)
 
 
 @dataclass
@@ -34,66 +41,106 @@ class Gathered:
     """The same on every rank."""
 
     sums: np.ndarray
-    """[examples, answers, COLUMNS]"""
+    """[examples, answers, COLUMNS], and after those columns each token's log-probability, if that was asked for."""
     router_load: np.ndarray | None = None
 
 
 class Passes:
     def __init__(self, engine: Engine, objective: Objective, packing: bool, ranks: Ranks) -> None:
-        self.engine, self.objective, self.ranks = engine, objective, ranks
-        self.backend, self.mesh, self.format = engine.backend, engine.backend.mesh, engine.format
-        self.packer = Packer(self.format, packing, self.mesh.data_size, self.backend.most_tokens or math.inf)
+        self.engine, self.objective, self.packing, self.ranks = engine, objective, packing, ranks
+        self.backend, self.mesh = engine.backend, engine.backend.mesh
         self.window = WINDOW * self.mesh.data_size
 
-    def prepare(self, examples: Sequence[Example], rounds: list[Round] | None = None) -> Work:
-        chains = []
-        for one in self.packer.rounds(examples) if rounds is None else rounds:
+    def packer(self, examples: Sequence[Example]) -> Packer:
+        format = self.engine.format
+        if self.backend.skips_padding and examples:
+            format = format.grown_for(
+                answers=self.answer_slots(examples),
+                example_tokens=max(example.size for example in examples),
+                sequence_tokens=max(len(one.prompt) + max(map(len, one.answers)) for one in examples),
+                can_chain=self.engine.spec.model_spec.takes_forest,
+            )
+        return Packer(format, self.packing, self.mesh.data_size, self.backend.most_tokens or math.inf)
+
+    def answer_slots(self, examples: Sequence[Example]) -> int:
+        least = self.objective.takes.answers if self.backend.skips_padding else self.engine.format.answers
+        return max([least, *(len(example.answers) for example in examples)])
+
+    def prepare(
+        self, examples: Sequence[Example], rounds: list[Round] | None = None, skipped: Collection[int] = ()
+    ) -> Work:
+        """`rounds` are some of `packer(examples).rounds(examples)`. The examples in `skipped` are not run."""
+        parts = [(n, part) for n, one in enumerate(examples) if n not in skipped for part in self._parts_of(one)]
+        listed = [Example(examples[number].prompt, examples[number].answers[answers]) for number, answers in parts]
+        packer, tail_weight, chains = self.packer(examples), self.objective.tail_weight, []
+        for one in packer.rounds(listed) if rounds is None else rounds:
             rows = one.rows_of(self.mesh.data_rank, self.mesh.data_size)
             # Filler only keeps lock-step devices in step.
             if rows or self.backend.choice.chip:
-                tail_weight = self.objective.tail_weight
-                chains.append(build_chain(self.format, examples, rows, one.length, one.is_long, tail_weight))
-        return Work(examples, chains)
+                chains.append(build_chain(packer.format, listed, rows, one.length, one.is_long, tail_weight))
+        return Work(examples, parts, chains, self.answer_slots(examples))
+
+    def _parts_of(self, example: Example) -> list[slice]:
+        format, count = self.engine.format, len(example.answers)
+        is_too_long = format.kind == "trees" and example.size > format.example_tokens
+        if self.backend.skips_padding or not (count > format.answers or is_too_long):
+            return [slice(0, count)]
+        if self.objective.tail_weight != 1:
+            raise Refused(f"loss.ld_alpha: a pair has {example.size} tokens and must fit whole. Raise `context`.")
+        return [slice(answer, answer + 1) for answer in range(count)]
 
     def scored_tokens(self, examples: Sequence[Example]) -> np.ndarray:
         """[examples, answers], with 0 where there is no answer."""
-        counts = np.zeros((len(examples), self.format.answers))
-        needs_context = self.format.kind != "encoder" and not self.objective.is_reward_model
+        counts = np.zeros((len(examples), self.answer_slots(examples)))
+        needs_context = self.engine.format.kind != "encoder" and not self.objective.is_reward_model
         for row, example in zip(counts, examples, strict=True):
             row[: len(example.answers)] = example.scored_tokens(needs_context)
         return counts
 
-    def score(self, work: Work, seed: Seed = None, adapter: Tensor | None = None) -> Gathered:
+    def score(self, state: AdapterState, work: Work, seed: Seed = None, tokens: int = 0) -> Gathered:
+        """`tokens` is the length of the longest answer, where each token's log-probability is wanted."""
         seeded = zip(work.chains, self._seeds(work, seed), strict=True)
-        return self.gather(work, [self.engine.score(chain, its_seed, adapter) for chain, its_seed in seeded])
+        return self.gather(work, [self.engine.score(state, chain, its_seed) for chain, its_seed in seeded], tokens)
 
     def accumulate(
-        self, work: Work, loss: StepLoss, weights: np.ndarray | None, seed: Seed, router_weights: np.ndarray | None
+        self,
+        state: AdapterState,
+        work: Work,
+        loss: StepLoss,
+        gradient: np.ndarray | None,
+        seed: Seed,
+        router_weights: np.ndarray | None,
     ) -> list[Scores]:
-        """`weights` is the gradient of a loss that the host has taken over the whole step."""
+        """`gradient` is that of a loss which the host has taken over the whole step."""
         results = []
         for chain, its_seed in zip(work.chains, self._seeds(work, seed), strict=True):
+            members = [work.parts[member][0] for member in chain.members]
             its_loss: LossTerms | np.ndarray
-            if weights is not None:
-                its_loss = weights[chain.members]
+            if gradient is not None:
+                its_loss = np.zeros((len(members), chain.answers, gradient.shape[-1]))
+                for own, member in zip(its_loss, chain.members, strict=True):
+                    part = gradient[work.parts[member]]
+                    own[: len(part)] = part
             elif chain.is_long:
                 # No row holds a whole example, so no graph can take its loss.
-                its_loss, _ = loss.differentiate(self.engine.score(chain, its_seed).sums(), chain.members)
+                its_loss, _ = loss.differentiate(self.engine.score(state, chain, its_seed).sums(), members)
             else:
-                its_loss = loss.terms(chain.members)
-            results.append(self.engine.accumulate(chain, its_loss, its_seed, router_weights))
+                its_loss = loss.terms(members)
+            results.append(self.engine.accumulate(state, chain, its_loss, its_seed, router_weights))
         return results
 
     def _seeds(self, work: Work, seed: Seed) -> list[Seed]:
         """The same for all ranks of one model, and nothing to save: they follow from the step."""
         return [seed and [*seed, self.mesh.data_rank, place] for place in range(len(work.chains))]
 
-    def gather(self, work: Work, results: list[Scores]) -> Gathered:
-        sums = np.zeros((len(work.examples), self.format.answers, COLUMNS))
+    def gather(self, work: Work, results: list[Scores], tokens: int = 0) -> Gathered:
+        sums = np.zeros((len(work.examples), work.answers, COLUMNS + tokens))
         # The ranks of one model hold the same scores.
         own = results if self.mesh.tensor_rank == 0 else []
-        for chain, scores in zip(work.chains, own, strict=False):
-            sums[chain.members] = scores.sums()
+        for scores in own:
+            for member, found in zip(scores.chain.members, scores.sums(tokens), strict=True):
+                number, answers = work.parts[member]
+                sums[number, answers] = found[: answers.stop - answers.start]
         gathered = Gathered(self.ranks.sum(sums))
         if self.engine.spec.balances_routers:
             loads = [load.cpu().numpy() for scores in own for load in scores.router_loads]
@@ -102,27 +149,14 @@ class Passes:
             gathered.router_load = self.ranks.sum(sum(loads, np.zeros(shape))) if shape else None
         return gathered
 
-    def score_all(self, examples: Examples, numbers: np.ndarray, label: str) -> tuple[Gathered, np.ndarray]:
-        """Any number of examples, a window at a time. Also returns `scored_tokens`."""
-        parts, tokens = [], []
-        with console.progress(label, len(numbers)) as advance:
-            for start in range(0, len(numbers), self.window):
-                work = self.prepare([examples[number] for number in numbers[start : start + self.window]])
-                parts.append(self.score(work))
-                tokens.append(self.scored_tokens(work.examples))
+    def score_all(self, state: AdapterState, examples: Sequence[Example], label: str, tokens: int = 0) -> Gathered:
+        """Any number of examples, a window at a time."""
+        sums, loads = np.zeros((len(examples), self.answer_slots(examples), COLUMNS + tokens)), []
+        with console.progress(label, len(examples)) as advance:
+            for start in range(0, len(examples), self.window):
+                work = self.prepare(examples[start : start + self.window])
+                part = self.score(state, work, tokens=tokens)
+                sums[start : start + self.window, : work.answers] = part.sums
+                loads += [] if part.router_load is None else [part.router_load]
                 advance(len(work.examples))
-        loads = [part.router_load for part in parts if part.router_load is not None]
-        empty = np.zeros((0, self.format.answers, COLUMNS))
-        sums = np.concatenate([empty, *(part.sums for part in parts)])
-        return Gathered(sums, np.sum(loads, 0) if loads else None), np.concatenate([empty[..., 0], *tokens])
-
-    def score_mismatched(self, examples: Examples, step: Step) -> np.ndarray:
-        """[examples, 1]: each of a step's prompts with its partner's answer."""
-        assert step.partners is not None
-        mismatched = [examples.mismatched(*pair) for pair in zip(step.examples, step.partners, strict=True)]
-        return self.score(self.prepare(mismatched)).sums[..., SCORE]
-
-    def logps(self, examples: Examples, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each answer's log-probability or reward, and its scored tokens. Both are [examples, answers]."""
-        gathered, tokens = self.score_all(examples, numbers, "Scoring")
-        return gathered.sums[..., LOGP], tokens
+        return Gathered(sums, np.sum(loads, 0) if loads else None)

@@ -22,7 +22,7 @@ def fill_cache(job: Job, ranks: Ranks, push: bool = False) -> dict[str, Any]:
     if not graphs.hit:
         with graphs.device(extracting=True) as backend:
             for model_spec in filter(None, (setup.reference, setup.model_spec)):
-                Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None, None).warm_up()
+                Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None).warm_up()
             graphs.settle()
     if push and job.cache_remote and graphs.key and ranks.leads:
         sharing.push(graphs.registry, job.cache_remote, graphs.key)

@@ -19,13 +19,14 @@ from neuron_po.data.formats.values import decoded
 from neuron_po.data.sources.rows import Row, column_key
 from neuron_po.data.tokenize.encoding import EMPTY, MALFORMED
 from neuron_po.distributed.ranks import Ranks
+from neuron_po.engine.programs import SCORE
 from neuron_po.errors import Refused, RunFailed
 from neuron_po.files import digest_files
 from neuron_po.generation.resumable import Line, resuming
 from neuron_po.job import Job
 from neuron_po.learner.data import DataSource, asking_as_trained, limits_of, reading_settings, warn_of_another_format
 from neuron_po.learner.graphs import Graphs
-from neuron_po.learner.passes import SCORE, Passes
+from neuron_po.learner.passes import Passes
 from neuron_po.learner.trained import for_device
 from neuron_po.runs.stored import open_run
 
@@ -66,10 +67,11 @@ def rank(
         if resumed < total:
             console.say(f"Scoring answers with {stored}.")
             passes = model.load(setup, stack.enter_context(Graphs(setup, ranks).device()), ranks, trains=False)
+            state = passes.engine.load(model.start)
             advance = stack.enter_context(console.progress("Ranking", total, resumed))
             rows = islice(_rows(given, data_job, examples), resumed, None)
             while window := dict(islice(rows, WINDOW_ROWS * passes.mesh.data_size)):
-                _score(window, examples, passes, keeps_cut=job.dataset.overlong == "truncate")
+                _score(window, examples, passes, state, keeps_cut=job.dataset.overlong == "truncate")
                 if ranks.leads:
                     file.add(window.values())
                 for line in window.values():
@@ -117,14 +119,14 @@ def _rows(given: DataSource, job: Job, examples: Examples) -> Iterator[tuple[int
         yield number, kept | {SCORES: [None] * count}
 
 
-def _score(window: dict[int, Line], examples: Examples, passes: Passes, keeps_cut: bool) -> None:
+def _score(window: dict[int, Line], examples: Examples, passes: Passes, state: Any, keeps_cut: bool) -> None:
     """Fill in the scores. The packer lays a prompt down once for all of its answers."""
     start, end = np.searchsorted(examples.rows, [min(window), max(window) + 1])
     numbers = examples.train[slice(*np.searchsorted(examples.train, [start, end]))]
     numbers = numbers if keeps_cut else numbers[~examples.was_cut[numbers]]
     if not len(numbers):
         return
-    rewards = passes.score(passes.prepare([examples[number] for number in numbers])).sums[:, 0, SCORE]
+    rewards = passes.score(state, passes.prepare([examples[number] for number in numbers])).sums[:, 0, SCORE]
     for number, reward in zip(numbers, rewards.tolist(), strict=True):
         row = int(examples.rows[number])
         if not math.isfinite(reward):

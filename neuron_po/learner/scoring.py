@@ -1,79 +1,45 @@
-"""`score`: each input row's log-probabilities or rewards."""
+"""Each record's log-probabilities or rewards."""
 
 import math
 from collections import defaultdict
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from neuron_po import console
 from neuron_po.data.examples import Examples
-from neuron_po.distributed.ranks import Ranks
-from neuron_po.job import Job
-from neuron_po.job.data import Source
-from neuron_po.learner.graphs import Graphs
-from neuron_po.learner.loading import Model
-from neuron_po.learner.trained import for_device
-from neuron_po.model.describe.model_spec import REWARD_HEAD
-from neuron_po.model.weights.adapter import new_reward_head, unflatten
-from neuron_po.planning.setup import Setup, prepare
-from neuron_po.runs.folder import RUN
-from neuron_po.runs.s3.fetching import local_inputs
-from neuron_po.runs.stored import open_run
+from neuron_po.engine.programs import LOGP
+from neuron_po.engine.state import AdapterState
+from neuron_po.errors import RunFailed
+from neuron_po.learner.passes import Passes
+
+RECORDS_NAMED = 20
 
 Line = dict[str, Any]
-"""One input row's JSON object."""
+"""The JSON object for one input record."""
 
 
 class Scored(NamedTuple):
     place: int
-    """Where the answer stands among its row's."""
+    """Where the answer stands among its record's."""
     value: float | None
     tokens: int
 
 
-def score(job: Job, ranks: Ranks, run: str | None = None, train_dataset: Any = None) -> dict[str, Any]:
-    """`run` is the folder of the run or checkpoint whose adapter to use, instead of the one that `job` starts from."""
-    data = "the data given from Python" if train_dataset is not None else _names(job.dataset.train)
-    job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"eval": None}), "reference": None})
-    if run:
-        stored = replace(open_run(Path(run)), job=job)
-        setup, _, model = for_device(stored, ranks)
-        scored = {"model": job.model, "step": stored.step, "data": data}
-        console.say(f"Scoring {data} under {stored}.")
-    else:
-        setup = prepare(local_inputs(job))
-        model = Model.open(setup, setup.model_spec, ranks)
-        scored = {"model": job.model, "adapter": job.adapter, "step": 0, "data": data}
-        adapter = f"the adapter {job.adapter}" if job.adapter else "no adapter"
-        console.say(f"Scoring {data} under {job.model} with {adapter}: the model before training, at step 0.")
-        _warn_if_a_run_was_meant(setup, model)
-    examples = setup.load_examples(train_dataset)
+def score_records(passes: Passes, state: AdapterState, examples: Examples) -> list[Line]:
     _warn_of_unscored(examples)
-    with Graphs(setup, ranks).device() as backend:
-        scores, tokens = model.load(setup, backend, ranks, trains=False).logps(examples, examples.train)
-    return scored | {"lines": _lines(examples, scores, tokens, not job.objective.is_reward_model)}
+    listed = [examples[number] for number in examples.train.tolist()]
+    scores = passes.score_all(state, listed, "Scoring").sums[..., LOGP]
+    return _lines(examples, scores, passes.scored_tokens(listed), passes.objective.is_reward_model)
 
 
-def _names(sources: Any) -> str:
-    listed = sources if isinstance(sources, list) else [sources]
-    return ", ".join(source.path if isinstance(source, Source) else source for source in listed)
-
-
-def _warn_if_a_run_was_meant(setup: Setup, model: Model) -> None:
-    job = setup.job
-    if (Path(job.output_dir) / RUN).is_file():
-        console.warn(f"this is the untrained model. To score what the job trained, give its folder: {job.output_dir}")
-    if job.objective.is_reward_model and _has_a_new_head(model, job.train.seed):
-        console.warn("the reward head is untrained, so these rewards are random. Score a run's folder instead.")
-
-
-def _has_a_new_head(model: Model, seed: int) -> bool:
-    head = unflatten(model.model_spec.trainable(), model.start)[REWARD_HEAD]
-    return torch.equal(head, new_reward_head(model.model_spec, seed))
+def require_finite(lines: list[Line], output: object = None) -> None:
+    if broken := [line["row"] for line in lines if None in line.get("logps", []) + line.get("rewards", [])]:
+        raise RunFailed(
+            f"The scores of {len(broken)} record(s) are not finite: {', '.join(map(str, broken[:RECORDS_NAMED]))}. "
+            + f"They are null in {output}. " * bool(output)
+            + "Check the model's and the adapter's weights, or set precision=float32."
+        )
 
 
 def _warn_of_unscored(examples: Examples) -> None:
@@ -87,7 +53,7 @@ def _warn_of_unscored(examples: Examples) -> None:
         )
 
 
-def _lines(examples: Examples, scores: np.ndarray, tokens: np.ndarray, writes_text: bool) -> list[Line]:
+def _lines(examples: Examples, scores: np.ndarray, tokens: np.ndarray, is_reward_model: bool) -> list[Line]:
     """`scores` and `tokens` are [kept examples, answers]. One row may have given several examples."""
     dropped = {row: reason for reason, rows in examples.dropped[0].items() for row in rows}
     answers: dict[int, list[Scored]] = defaultdict(list)
@@ -108,7 +74,7 @@ def _lines(examples: Examples, scores: np.ndarray, tokens: np.ndarray, writes_te
         fields: Line = {"row": row}
         if row in answers:
             places, values, counts = map(list, zip(*answers[row], strict=True))
-            fields |= {"logps": values, "tokens": counts} if writes_text else {"rewards": values}
+            fields |= {"rewards": values} if is_reward_model else {"logps": values, "tokens": counts}
             if has_gaps:
                 fields["places"] = places
         if row in cut:

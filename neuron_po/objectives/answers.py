@@ -23,7 +23,7 @@ class Answers:
     score: Tensor
     """The answer's log-probability, with `loss.ld_alpha` applied; for a reward model, its reward."""
     logp: Tensor
-    """The plain sum of its scored tokens' log-probabilities. Only this and `score` carry a gradient."""
+    """The plain sum of its scored tokens' log-probabilities. This, `score` and `token_logps` carry a gradient."""
     entropy: Tensor
     correct: Tensor
     """How many of its scored tokens are the model's likeliest."""
@@ -42,6 +42,18 @@ class Answers:
     """[examples]"""
     baseline: Tensor
     """[examples]: the mean log-ratio of the step's prompts with one another's answers, where the loss needs it."""
+    token_logps: Tensor
+    """[examples, answers, tokens]: each scored token's log-probability, with a gradient; 0 past an answer's end."""
+    reference_token_logps: Tensor
+    """The same under the reference; zero where there is none."""
+    old_token_logps: Tensor
+    """The same under the policy that wrote the answer, once training has moved on from it; otherwise zero."""
+
+    @property
+    def token_mask(self) -> Tensor:
+        """[examples, answers, tokens]: true for the tokens that an answer has."""
+        positions = self.token_logps.new_ones(self.token_logps.shape[-1]).cumsum(0)
+        return (positions <= self.tokens[..., None]) & self.present[..., None]
 
     @property
     def log_ratio(self) -> Tensor:

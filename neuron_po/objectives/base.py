@@ -125,6 +125,16 @@ class Objective:
         return self.losses == [FUNCTION]
 
     @property
+    def reads_tokens(self) -> bool:
+        """Whether the loss reads `Answers.token_logps`, which only the host has."""
+        return self.losses == [FUNCTION]
+
+    @property
+    def iterations(self) -> int:
+        """The steps that train on each batch in turn."""
+        return 1
+
+    @property
     def needs_collision(self) -> bool:
         return False
 

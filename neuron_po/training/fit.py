@@ -1,8 +1,8 @@
-"""`train`: check all that can be known at the start, load, score the reference, loop, and export."""
+"""A run from start to end: check all that can be known, load, score the reference, loop, and export."""
 
 import os
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from neuron_po.errors import Refused
 from neuron_po.exporting.shipping import write_into_run
 from neuron_po.files import digest_files, digest_json, home, read_json, require_writable
 from neuron_po.job import Job
+from neuron_po.learner.device import Device, open_device
 from neuron_po.learner.graphs import Graphs
-from neuron_po.learner.loading import Model
-from neuron_po.learner.own_loss import PlainLoss, import_loss
+from neuron_po.learner.open import Model
+from neuron_po.learner.own_loss import PlainLoss, import_loss, on_first_rank
 from neuron_po.planning import summary
-from neuron_po.planning.setup import prepare
 from neuron_po.reports import terminal
 from neuron_po.reports.trackers import tracking
 from neuron_po.runs import checkpoints, exports, starting
@@ -32,10 +32,26 @@ from neuron_po.runs.s3.mirror import writable
 from neuron_po.runs.stored import open_run
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 from neuron_po.training.callbacks import Listener
-from neuron_po.training.fitting import Fitting
 from neuron_po.training.identity import identify
-from neuron_po.training.loop import OnLog, timing
+from neuron_po.training.loading import load_learner
+from neuron_po.training.loop import Loop, OnLog, timing
 from neuron_po.training.outputs import Outputs, write_job
+from neuron_po.training.reference import MovingReference
+from neuron_po.training.steps import Steps
+
+
+@dataclass
+class Run:
+    """A job that has passed its checks. Nothing in its folder has been touched yet."""
+
+    given: Job
+    """As the user wrote it. The model's job has local files in place of URLs."""
+    folder: RunFolder
+    model: Model
+    schedule: Schedule
+    record: RunRecord
+    previous: RunRecord | None
+    """Of the run that this one resumes."""
 
 
 def fit(
@@ -50,32 +66,67 @@ def fit(
     own_loss: PlainLoss | None = None,
     loss_source: str | None = None,
     listener: Listener | None = None,
+    device: Device | None = None,
+    until: int | None = None,
 ) -> dict[str, Any]:
-    """`loss_source` is a digest of the code of `own_loss`, and `command` the command line that resumes the run."""
-    stop = StopRequest(command)
+    """`command` is the command line that resumes the run.
+
+    Runs that take turns pass one `device`, which keeps the model loaded, and each stops after step `until`.
+    """
+    stop, checking = StopRequest(command), History()
     with handling(stop), ExitStack() as stack:
-        folder, previous = RunFolder(job.output_dir), None
-        if ranks.leads:
-            folder = stack.enter_context(writable(job.output_dir))
-            require_inputs_outside(job, folder, job.output_dir)
-            previous = None if overwrite else starting.run_to_resume(job, folder)
-            if job.loss.function and own_loss is None:
-                own_loss = import_loss(job.loss.function)
-                loss_source = _source_digest(job.loss.function)
-            if previous and job.loss.function and previous.loss_source:
+        folder, previous = _claim_folder(job, ranks, overwrite, stack)
+        if ranks.leads and job.loss.function:
+            if own_loss is None:
+                own_loss, loss_source = import_loss(job.loss.function), _source_digest(job.loss.function)
+            if previous and previous.loss_source:
                 check_own_loss(previous, loss_source, job.output_dir)
-        if ranks.leads_node:
-            require_writable(home(), "NEURON_PO_HOME")
-        path, shared = ranks.share([str(folder.path), previous and asdict(previous)])
-        folder.path = Path(path)
-        run = _Run(job, ranks, folder, shared and RunRecord.from_dict(shared), stop)
-        run.check(train_dataset, eval_dataset, loss_source)
+        with timing(checking, "load"):
+            run = _check(job, ranks, folder, previous, train_dataset, eval_dataset)
+        run.record.loss_source = loss_source
         if run.previous and run.previous.finished:
-            run.complete_packaging()
-        else:
-            run.go(stack, require_cache, on_log, own_loss, listener)
-        result = _result(folder.path) if ranks.leads else None
-    return ranks.share(result)
+            _complete_packaging(run, ranks)
+            return _result(folder, ranks)
+
+        graphs = device.graphs if device else Graphs(run.model.setup, ranks, require_cache)
+        outputs = _announce(run, graphs)
+        checkpoint = checkpoints.restore(folder, run.model.model_spec, ranks) if run.previous else None
+        history = checkpoint.history if checkpoint else History()
+        history.spend("load", checking.seconds["load"])
+        device = device or stack.enter_context(open_device(graphs))
+        loggers = []
+        if ranks.leads:
+            outputs.begin(run.record, fresh=run.previous is None)
+            loggers = [stack.enter_context(tracking(run.model.job, history.step)), *filter(None, [on_log])]
+
+        learner, reference = load_learner(run.model, device, run.schedule, run.record, outputs, history, stop)
+        if checkpoint:
+            moments = checkpoint.exp_avg, checkpoint.exp_avg_sq
+            learner.state = learner.engine.load(checkpoint.adapter, moments, history.step)
+        moving = MovingReference.of(learner, checkpoint.reference if checkpoint else None)
+        shared_loss = on_first_rank(own_loss, ranks) if job.loss.function else None
+        steps = Steps(run.schedule, learner, reference, moving, shared_loss)
+
+        loop = Loop(steps, outputs, history, checkpoint.best if checkpoint else None, stop, loggers, listener)
+        adapter = loop.run(until)
+        if ranks.leads:
+            outputs.finish(run.record, history, adapter, loop.done)
+        graphs.settle()
+        return _result(folder, ranks)
+
+
+def _claim_folder(job: Job, ranks: Ranks, overwrite: bool, stack: ExitStack) -> tuple[RunFolder, RunRecord | None]:
+    """The first rank locks the folder. Every rank learns where it is, and which run it holds."""
+    folder, previous = RunFolder(job.output_dir), None
+    if ranks.leads:
+        folder = stack.enter_context(writable(job.output_dir))
+        require_inputs_outside(job, folder, job.output_dir)
+        previous = None if overwrite else starting.run_to_resume(job, folder)
+    if ranks.leads_node:
+        require_writable(home(), "NEURON_PO_HOME")
+    path, shared = ranks.share([str(folder.path), previous and asdict(previous)])
+    folder.path = Path(path)
+    return folder, shared and RunRecord.from_dict(shared)
 
 
 def _source_digest(function: str) -> str:
@@ -83,89 +134,64 @@ def _source_digest(function: str) -> str:
     return digest_json([digest_files([Path(file)]), name])
 
 
-def _result(folder: Path) -> dict[str, Any]:
-    state, insights, record = (read_json(folder / name) for name in (TRAINER_STATE, INSIGHTS, RUN))
-    return {"folder": str(folder), "state": state, "insights": insights, "finished": record["finished"]}
+def _check(
+    given: Job, ranks: Ranks, folder: RunFolder, previous: RunRecord | None, train_dataset: Any, eval_dataset: Any
+) -> Run:
+    job = local_inputs(starting.with_kept_inputs(given, folder) if previous else given)
+    model = Model(
+        job.model_copy(update={"output_dir": str(folder.path)}), constants=previous.kept if previous else None
+    )
+    setup = model.setup
+    # Nodes may disagree on the date, at midnight or by time zone.
+    setup.renderer.date = setup.kept.date = ranks.share(setup.kept.date)
+    examples = setup.load_examples(train_dataset, eval_dataset)
+    summary.require_trainable(setup, examples)
+    if job.objective.needs_baseline and len(examples.train) == 1:
+        raise Refused("dataset.train: KTO's baseline needs at least two examples.")
+    # A start adapter that does not fit is refused here, before the folder is written to.
+    _ = model.adapter, model.reference and model.reference.adapter
+    identity = identify(setup, examples, model, model.reference, ranks)
+    if previous and changes_since(previous, identity):
+        if ranks.share(ranks.leads and (previous.finished or starting.has_results(folder))):
+            require_same(previous, identity, given.output_dir)
+        previous = None
+    if previous:
+        warn_if_rope_was_misread(previous, model.weights)
+    record = RunRecord(setup.kept, identity, added_tokens=setup.renderer.added)
+    return Run(given, folder, model, Schedule(examples), record, previous)
 
 
-class _Run:
-    def __init__(
-        self, given: Job, ranks: Ranks, folder: RunFolder, previous: RunRecord | None, stop: StopRequest
-    ) -> None:
-        self.given, self.ranks, self.folder, self.previous, self.stop = given, ranks, folder, previous, stop
-        job = starting.with_kept_inputs(given, folder) if previous else given
-        self.job = local_inputs(job).model_copy(update={"output_dir": str(folder.path)})
-        """With local files in place of URLs."""
-        self.spent = History()
+def _announce(run: Run, graphs: Graphs) -> Outputs:
+    """Say what will be trained, and meet now whatever could fail at the end."""
+    setup, weights, ranks = run.model.setup, run.model.weights, graphs.ranks
+    graphs.require_writable()
+    data = summary.describe_data(setup, run.schedule) if ranks.leads_node else {}
+    outputs = Outputs(setup, run.given, run.folder, run.schedule, weights, data)
+    if ranks.leads_node:
+        terminal.header(summary.describe_run(setup) | data | {"cache": graphs.state, "will_compile": not graphs.hit})
+        summary.warn_before_training(setup, run.schedule, data, weights)
+    if ranks.leads:
+        outputs.check(fresh=run.previous is None)
+    return outputs
 
-    def check(self, train_dataset: Any, eval_dataset: Any, loss_source: str | None) -> None:
-        """Nothing in the folder is touched until this has passed."""
-        job, ranks, previous = self.job, self.ranks, self.previous
-        with timing(self.spent, "load"):
-            self.setup = setup = prepare(job, previous.kept if previous else None)
-            # Nodes may disagree on the date, at midnight or by time zone.
-            setup.renderer.date = setup.kept.date = ranks.share(setup.kept.date)
-            examples = setup.load_examples(train_dataset, eval_dataset)
-            summary.require_trainable(setup, examples)
-            if job.objective.needs_baseline and len(examples.train) == 1:
-                raise Refused("dataset.train: KTO's baseline needs at least two examples.")
-            self.schedule = Schedule(examples)
-            self.policy = Model.open(setup, setup.model_spec, ranks)
-            self.separate = Model.open(setup, setup.reference, ranks) if setup.reference else None
-            identity = identify(setup, examples, self.policy, self.separate, ranks)
-        self.record = RunRecord(setup.kept, identity, added_tokens=setup.renderer.added, loss_source=loss_source)
-        if previous and changes_since(previous, identity):
-            if ranks.share(ranks.leads and (previous.finished or starting.has_results(self.folder))):
-                require_same(previous, identity, self.given.output_dir)
-            self.previous = None
-        if self.previous:
-            warn_if_rope_was_misread(self.previous, self.policy.weights)
 
-    def complete_packaging(self) -> None:
-        """A finished run trains no more, but it writes a package that the job asks for and the folder lacks."""
-        console.say(f"The run in {self.given.output_dir} is already finished. To start again, add --overwrite.")
-        if not self.ranks.leads:
-            return
-        if not os.path.lexists(self.folder.path / JOB):
-            with self.folder.writing() as scratch:
-                write_job(self.given, self.setup.choice.precision, scratch)
-        if lacking := exports.lacking(self.folder, self.job.packaging):
-            run = open_run(self.folder.path)
-            run = replace(run, job=run.job.model_copy(update={"model": self.given.model}))
-            write_into_run(run, self.folder, lacking)
+def _complete_packaging(run: Run, ranks: Ranks) -> None:
+    """A finished run trains no more, but it writes a package that the job asks for and the folder lacks."""
+    console.say(f"The run in {run.given.output_dir} is already finished. To start again, add --overwrite.")
+    if not ranks.leads:
+        return
+    if not os.path.lexists(run.folder.path / JOB):
+        with run.folder.writing() as scratch:
+            write_job(run.given, run.model.setup.choice.precision, scratch)
+    if lacking := exports.lacking(run.folder, run.given.packaging):
+        stored = open_run(run.folder.path)
+        stored = replace(stored, job=stored.job.model_copy(update={"model": run.given.model}))
+        write_into_run(stored, run.folder, lacking)
 
-    def go(
-        self,
-        stack: ExitStack,
-        require_cache: bool,
-        on_log: OnLog | None,
-        own_loss: PlainLoss | None,
-        listener: Listener | None,
-    ) -> None:
-        job, setup, ranks = self.job, self.setup, self.ranks
-        graphs = Graphs(setup, ranks, require_cache)
-        graphs.require_writable()
-        data = summary.describe_data(setup, self.schedule) if ranks.leads_node else {}
-        outputs = Outputs(setup, self.given, self.folder, self.schedule, self.policy.weights, data)
-        if ranks.leads_node:
-            terminal.header(
-                summary.describe_run(setup) | data | {"cache": graphs.state, "will_compile": not graphs.hit}
-            )
-            summary.warn_before_training(setup, self.schedule, data, self.policy.weights)
-        if ranks.leads:
-            outputs.check(fresh=self.previous is None)
-        checkpoint = checkpoints.restore(self.folder, setup.model_spec, ranks) if self.previous else None
-        history = checkpoint.history if checkpoint else History()
-        history.spend("load", self.spent.seconds["load"])
-        backend = stack.enter_context(graphs.device())
-        if ranks.leads:
-            outputs.begin(self.record, fresh=self.previous is None)
-        loggers = [stack.enter_context(tracking(job, history.step)), *filter(None, [on_log])] if ranks.leads else []
-        fitting = Fitting(
-            setup, ranks, self.schedule, self.policy, self.separate, outputs, self.record, self.stop, own_loss, listener
-        )
-        adapter = fitting.run(backend, graphs, history, checkpoint, loggers)
-        if ranks.leads:
-            outputs.finish(self.record, history, adapter, fitting.finished)
-        graphs.settle()
-        ranks.barrier()
+
+def _result(folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
+    result = None
+    if ranks.leads:
+        state, insights, record = (read_json(folder.path / name) for name in (TRAINER_STATE, INSIGHTS, RUN))
+        result = {"folder": str(folder.path), "state": state, "insights": insights, "finished": record["finished"]}
+    return ranks.share(result)

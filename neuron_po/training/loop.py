@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from neuron_po import console
+from neuron_po.backends.check import require_same_adapter
 from neuron_po.distributed.signals import StopRequest
 from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Interrupted, RunFailed
@@ -54,10 +55,10 @@ class Loop:
     ) -> None:
         self.steps, self.outputs, self.history, self.best = steps, outputs, history, best
         self.stop, self.loggers, self.listener = stop, loggers, listener
-        self.schedule, self.settings = steps.schedule, steps.settings
-        self.ranks, self.engine = steps.passes.ranks, steps.passes.engine
+        self.schedule, self.settings = steps.schedule, steps.schedule.settings
+        self.learner, self.ranks, self.examples = steps.learner, steps.learner.ranks, steps.schedule.examples
         self.every = self.settings.intervals(self.schedule.steps, self.schedule.steps_per_epoch)
-        self.evaluates = len(steps.examples.eval) > 0
+        self.evaluates = len(self.examples.eval) > 0
         self.stopped = False
         """Whether a callback has asked for a stop."""
         self._saved_step, self._saved_at = history.step, time.monotonic()
@@ -68,9 +69,10 @@ class Loop:
         patience = self.settings.early_stopping_patience or math.inf
         return self.history.step == self.schedule.steps or self.history.evaluations_since_best >= patience
 
-    def run(self) -> Tensor:
-        """Return the adapter to export."""
-        history = self.history
+    def run(self, until: int | None = None) -> Tensor:
+        """Stop after step `until` at the latest, as for a callback. Return the adapter to export."""
+        history, last_step = self.history, until or math.inf
+        self.stopped = history.step >= last_step
         if self.evaluates and history.step == 0:
             with timing(history, "closing"):
                 self._evaluate_start()
@@ -82,6 +84,7 @@ class Loop:
             while not self.done and not self.stopped:
                 self._step()
                 advance(1)
+                self.stopped |= history.step >= last_step
                 if self._evaluation_is_due():
                     with timing(history, "closing" if self.done else "evaluation"):
                         self._evaluate()
@@ -92,7 +95,7 @@ class Loop:
                         self._save()
                 if signalled and not self.done:
                     raise Interrupted(f"Stopped and saved at step {history.step}. {self.stop.resume}")
-        return self.engine.state.adapter.cpu() if self.best is None else self.best
+        return self.learner.state.weights.cpu() if self.best is None else self.best
 
     @contextmanager
     def _saving_if_the_loss_fails(self, when: str) -> Iterator[None]:
@@ -107,16 +110,16 @@ class Loop:
         history, number = self.history, self.history.step
         members = self.schedule[number].examples
         with self._saving_if_the_loss_fails(f"Step {number + 1}"), timing(history, "steps"):
-            outcome = self.steps.train(number)
+            outcome, grad_norm = self.steps.train(number)
         history.step += 1
         history.add(outcome.metrics)
         history.total_loss += outcome.loss
         history.examples += len(members)
-        history.tokens += int(self.steps.examples.sizes[members].sum())
+        history.tokens += int(self.examples.sizes[members].sum())
         # As in transformers the last few steps get no entry, unless the run would then have none.
         would_have_none = self.done and not any("loss" in entry for entry in history.log)
         if _every(history.step, self.every.logging) or would_have_none:
-            latest = {"grad_norm": outcome.grad_norm, "learning_rate": self.steps.learning_rate(number)}
+            latest = {"grad_norm": grad_norm, "learning_rate": self.steps.learning_rate(number)}
             self._log("log", averages(history.pending) | latest | {"num_tokens": float(history.tokens)})
             history.pending = {}
             self._note_throughput()
@@ -142,7 +145,7 @@ class Loop:
         entry = _held_out(self._held_out_outcome()) | {"epoch": 0.0, "step": 0}
         if all(map(math.isfinite, entry.values())):
             self.history.insights["start"] = entry
-            terminal.log_line(without_tied_accuracy(entry, self.steps.examples.job), self.schedule.steps)
+            terminal.log_line(without_tied_accuracy(entry, self.examples.job), self.schedule.steps)
 
     def _evaluate(self) -> None:
         history, outcome = self.history, self._held_out_outcome()
@@ -152,9 +155,9 @@ class Loop:
         history.evaluations_since_best += 1
         if history.best_loss is None or outcome.loss < history.best_loss:
             history.best_step, history.best_loss, history.evaluations_since_best = history.step, outcome.loss, 0
-            self.best = self.engine.state.adapter.cpu() if self.settings.load_best_model_at_end else None
+            self.best = self.learner.state.weights.cpu() if self.settings.load_best_model_at_end else None
         if self.ranks.leads:
-            self.outputs.note_evaluation(history, outcome, self.engine.state.adapter)
+            self.outputs.note_evaluation(history, outcome, self.learner.state.weights)
 
     def _log(self, kind: Kind, values: dict[str, float]) -> None:
         entry = values | {"epoch": self.schedule.epoch(self.history.step), "step": self.history.step}
@@ -166,10 +169,12 @@ class Loop:
 
     def _save(self) -> None:
         step = self.history.step
+        require_same_adapter(self.ranks, self.learner.state.weights, self.learner.model.adapter)
         if self.ranks.leads:
-            state = self.engine.state
+            state = self.learner.state
+            assert state.exp_avg is not None and state.exp_avg_sq is not None
             checkpoint = Checkpoint(
-                self.history, state.adapter.cpu(), state.exp_avg.cpu(), state.exp_avg_sq.cpu(), self.best
+                self.history, state.weights.cpu(), state.exp_avg.cpu(), state.exp_avg_sq.cpu(), self.best
             )
             checkpoint.reference = self.steps.moving.adapter if self.steps.moving else None
             self.outputs.save_checkpoint(checkpoint, with_report=not self.done)

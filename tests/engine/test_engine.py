@@ -8,7 +8,7 @@ from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.batches import build_chain
 from neuron_po.data.pack.format import BatchFormat
-from neuron_po.engine.optimizer import AdamStep, State, adamw
+from neuron_po.engine.optimizer import AdamStep, OptimizerState, adamw
 from neuron_po.model.network.earlier_rows import AttentionSettings, attend_across_rows
 from tests.support import trees
 from tests.support.processes import call
@@ -57,7 +57,7 @@ def test_attention_across_rows_has_the_gradient_of_its_values(window, softcap, d
 def test_the_update_is_torchs_adamw_after_clipping():
     parameter = torch.nn.Parameter(torch.tensor([1.0, -2.0, 3.0]))
     optimizer = torch.optim.AdamW([parameter], 0.1, (0.8, 0.9), 1e-3, weight_decay=0.2)
-    state = State(parameter.detach().clone(), *torch.zeros(3, 3))
+    state = OptimizerState(parameter.detach().clone(), *torch.zeros(3, 3))
     for step, gradient in enumerate(torch.tensor([[3.0, 0.0, -4.0], [0.1, 0.2, 0.3]]), 1):
         parameter.grad = gradient.clone()
         expected_norm = torch.nn.utils.clip_grad_norm_([parameter], 2.0)

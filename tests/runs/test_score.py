@@ -29,9 +29,11 @@ def test_a_checkpoint_is_scored_as_peft_scores_it_and_named(finished, capsys):
 
 def test_a_job_is_said_to_be_the_untrained_model(finished, job, capsys):
     neuron_po.score(finished)
-    assert "this is the untrained model" in capsys.readouterr().err
-    neuron_po.score(job("reward", output_dir="none"))
-    assert "these rewards are random" in capsys.readouterr().err
+    assert "This is the untrained model" in capsys.readouterr().err
+    neuron_po.score(finished | {"adapter": "run/adapter"})
+    assert "untrained" not in capsys.readouterr().err
+    with pytest.raises(Refused, match="no trained reward head"):
+        neuron_po.score(job("reward", output_dir="none"))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_scores_that_are_not_finite_are_null_and_fail_the_command(job, zoo):
     path = Path(shutil.copytree(zoo.model(), "model")) / "model.safetensors"
     tensors = load_file(path)
     save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * math.nan}, path)
-    with pytest.raises(RunFailed, match=r"14 row\(s\) are not finite"):
+    with pytest.raises(RunFailed, match=r"14 record\(s\) are not finite"):
         neuron_po.score(job(model="model"), output="out.jsonl")
     assert json.loads(Path("out.jsonl").read_text().splitlines()[0])["logps"] == [None, None]
 

@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 
 MODULES = [
-    *(f"neuron_po.{module}" for module in ("cli", "training.fit", "learner.scoring", "learner.precompile")),
+    *(f"neuron_po.{module}" for module in ("cli", "training.fit", "learner.precompile")),
     *("pytest", "transformers.models.llama.modeling_llama", "transformers.optimization", "tests.support.tiny"),
     # Most of the time that importing torch-xla takes.
     *("torch._functorch.compilers", "torch._dynamo.debug_utils"),

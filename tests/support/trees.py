@@ -12,8 +12,10 @@ import neuron_po
 from neuron_po.backends.opening import open_backend
 from neuron_po.data.examples import Example, unmarked
 from neuron_po.distributed.ranks import Ranks
-from neuron_po.engine.loss import LossContext, StepLoss
-from neuron_po.learner.loading import Model
+from neuron_po.learner.device import Device
+from neuron_po.learner.learner import Learner
+from neuron_po.learner.minibatch import Minibatch
+from neuron_po.learner.open import Model
 from neuron_po.learner.own_loss import on_first_rank, plain_loss
 from neuron_po.model.weights.adapter import unflatten
 from neuron_po.planning.setup import prepare
@@ -66,24 +68,27 @@ def mean_margin_loss(answers):
     return (losses * answers.weights).sum() / answers.weights.sum()
 
 
-def open_passes(job, backend=None, ranks=None):
+def open_learner(job, backend=None, ranks=None):
     setup, ranks = prepare(neuron_po.load_job(job), planning=backend is not None), ranks or Ranks()
     if backend is None:
         backend = open_backend(setup.job, setup.choice)
         backend.start(ranks, setup.layout)
-    return Model.open(setup, setup.model_spec, ranks).load(setup, backend, ranks, trains=True)
+    model = Model(setup.job)
+    model.setup = setup
+    return Learner.on(model, Device(backend, ranks, None), trains=True)
 
 
-def take_step(passes, step, reference, function=None, seed=None):
+def take_step(learner, step, reference, function=None):
     """The loss, and the gradient of all ranks together."""
-    engine, work = passes.engine, passes.prepare(step.examples)
-    engine.load(engine.state.adapter.cpu())
-    tokens, each = np.maximum(passes.scored_tokens(step.examples), 1), np.ones((len(step.examples), 1))
-    known = LossContext(reference, tokens, step.ranks, step.labels[:, None], step.weights[:, None], BASELINE * each)
-    loss = StepLoss(passes.objective, known, function and on_first_rank(plain_loss(function), passes.ranks))
-    weights = loss.differentiate(passes.score(work, seed).sums)[0] if function else None
-    sums = passes.gather(work, passes.accumulate(work, loss, weights, seed, None)).sums
-    return loss.outcome(sums).loss, torch.from_numpy(passes.ranks.sum(engine.gradient().numpy())).float()
+    learner.state.gradient, learner._minibatches = None, 0
+    batch = Minibatch(step.examples, None, step.ranks, step.labels, step.weights, reference=reference[..., None])
+    if learner.objective.needs_baseline:
+        scores = learner.passes.score_all(learner.state, step.examples, "").sums[:, 0, 0]
+        batch.mismatched, batch.mismatched_reference = [step.examples], scores - BASELINE
+    loss = learner.backward(batch, function and on_first_rank(plain_loss(function), learner.ranks)).outcome().loss
+    own = torch.zeros(len(learner.state.shard)) if learner.state.gradient is None else learner.state.gradient.cpu()
+    gradient = learner.engine._shard_on_host.as_whole(own)
+    return loss, torch.from_numpy(learner.ranks.sum(gradient.numpy())).float()
 
 
 def _plain_score(model, head, prompt, answer):
@@ -104,16 +109,16 @@ def _plain_example(name, scores, ranks, label):
     return 1 - torch.sigmoid(BETA * (scores[0] - BASELINE) * (1 if label else -1))
 
 
-def plain_step(job, passes, step):
+def plain_step(job, learner, step):
     """A reference near the policy's scores, and the loss and gradient against it."""
-    name, shapes = passes.objective.losses[0], passes.engine.spec.model_spec.trainable()
+    name, shapes = learner.objective.losses[0], learner.engine.spec.model_spec.trainable()
     model, head_name = plain.load(job["model"], job["adapter"], trainable=True), "base_model.model.score.weight"
-    head = unflatten(shapes, passes.engine.state.adapter.cpu()).get(head_name)
+    head = unflatten(shapes, learner.state.weights.cpu()).get(head_name)
     head = None if head is None else head.clone().requires_grad_()
     scores = [[_plain_score(model, head, one.prompt, answer) for answer in one.answers] for one in step.examples]
     reference, draw = np.zeros(step.ranks.shape), np.random.RandomState(0)
     for row, own in zip(reference, scores, strict=True):
-        row[: len(own)] = [(score.item() + 3 * draw.randn()) * passes.objective.needs_reference for score in own]
+        row[: len(own)] = [(score.item() + 3 * draw.randn()) * learner.objective.needs_reference for score in own]
     ratios = [[score - row[n] for n, score in enumerate(own)] for row, own in zip(reference, scores, strict=True)]
     if name == "function":
         loss = torch.logsumexp(torch.stack([-0.2 * (own[0] - own[1]) for own in ratios]), 0)
@@ -138,12 +143,12 @@ def assert_same_step(found, loss, gradient):
 def check_against_plain(jobs, seeds=(0, 1, 2)):
     """On whatever backend and ranks this process has."""
     for job in jobs:
-        passes = open_passes(job)
+        learner = open_learner(job)
         for seed in seeds:
-            step = draw_step(seed, passes.format.answers)
-            reference, *expected = plain_step(job, passes, step)
+            step = draw_step(seed, learner.engine.format.answers)
+            reference, *expected = plain_step(job, learner, step)
             assert_same_step(
-                take_step(passes, step, reference, spread if "function" in job["loss"] else None), *expected
+                take_step(learner, step, reference, spread if "function" in job["loss"] else None), *expected
             )
 
 
@@ -151,9 +156,9 @@ def check_dropout(job):
     """A loss taken on the host, after a pass of its own, must meet the masks that the gradient's pass does."""
     step, results = draw_step(3, 2), []
     for loss, function in (({}, None), ({"function": "python"}, mean_margin_loss)):
-        passes = open_passes(job | {"loss": loss})
-        reference = passes.score(passes.prepare(step.examples)).sums[..., 0]
-        results.append(take_step(passes, step, reference, function, seed=[5]))
+        learner = open_learner(job | {"loss": loss})
+        reference = learner.passes.score_all(learner.state, step.examples, "").sums[..., 0]
+        results.append(take_step(learner, step, reference, function))
     assert abs(results[0][0] - np.log(2)) > 1e-3
     assert_same_step(results[1], *results[0])
 

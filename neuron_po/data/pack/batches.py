@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     dfs_index: Any
     """Its number in depth-first order, counted on from the rows before."""
     subtree_end: Any
-    """The place of its last descendant. It is seen by the tokens from its own place up to there."""
+    """The index of its last descendant. It is seen by the tokens from its own index up to there."""
     target: Any
     copies: Any
     """The sequences that it belongs to; 0 for padding."""
@@ -45,6 +45,8 @@ class Batch:
     tokens: np.ndarray
     """`Tokens`, stacked."""
     entries: Entries
+    answer_positions: np.ndarray
+    """For each entry, its number among the scored tokens of its answer."""
     prompts: np.ndarray | None = None
     """For an encoder, [2, examples, tokens]: ids, and 1 where there is one. Example n has rows n * answers on."""
 
@@ -56,6 +58,8 @@ class Chain:
     batches: list[Batch]
     members: list[int]
     """Its examples, in the order of their slots."""
+    answers: int
+    """The slots that each example has."""
     is_long: bool = False
     """Whether its examples are longer than a row, so that the host must take their losses."""
 
@@ -79,6 +83,7 @@ def build_chain(
     shortest = [min(len(path.scored) for path in own) for own in paths]
     # For each of the chain's batches, the entries of each answer.
     entries = [[_NO_ENTRIES] for _ in range(length)]
+    positions = [[_NO_ENTRIES.token] for _ in range(length)]
     for row, slots in enumerate(_slots_by_row(format, rows, paths)):
         in_row = [paths[slot // format.answers][slot % format.answers] for slot in slots]
         for slot, path, places in zip(slots, in_row, places_in_trie(in_row), strict=True):
@@ -89,9 +94,11 @@ def build_chain(
             for batch in np.unique(batch_of):
                 here = batch_of == batch
                 entries[batch].append(Entries(row * width + column[here], np.full(here.sum(), slot), weights[here]))
+                positions[batch].append(np.flatnonzero(here))
     prompts = _encoder_prompts(format, [examples[member] for member in members]) if format.kind == "encoder" else None
-    parts = zip(np.split(stacked, length, axis=2), entries, strict=True)
-    return Chain([Batch(part.copy(), _joined(listed), prompts) for part, listed in parts], members, is_long)
+    parts = zip(np.split(stacked, length, axis=2), entries, positions, strict=True)
+    batches = [Batch(part.copy(), _joined(listed), np.concatenate(own), prompts) for part, listed, own in parts]
+    return Chain(batches, members, format.answers, is_long)
 
 
 def _joined(listed: list[Entries]) -> Entries:

@@ -1,5 +1,6 @@
 """The shape of a device batch. It follows from the job alone, so the graphs do too."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -51,6 +52,17 @@ class BatchFormat:
     def example_tokens(self) -> int:
         """The most in one example, prompt and all answers."""
         return self.context_rows * self.tokens - self.spare_tokens
+
+    def grown_for(self, answers: int, example_tokens: int, sequence_tokens: int, can_chain: bool) -> "BatchFormat":
+        """For a backend that tolerates changing shapes: room for the largest example and the longest sequence."""
+        format = replace(self, answers=answers)
+        needed = example_tokens + format.spare_tokens if self.kind == "trees" else sequence_tokens
+        if needed <= self.tokens:
+            return format
+        if self.kind != "trees" or not can_chain:
+            return replace(format, tokens=needed)
+        # Twice the rows that one needs, so that long examples can share an opening.
+        return replace(format, context_rows=max(self.context_rows, 2 * math.ceil(needed / self.tokens)))
 
     def as_one_row(self) -> "BatchFormat":
         """For a backend that tolerates changing shapes, where one long row shares more than several short ones."""

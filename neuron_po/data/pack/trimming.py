@@ -20,7 +20,7 @@ def without_padding(batch: Batch) -> Batch:
         prompts = prompts[:, : used_height // answers, : rounded_up(max(present.sum(1).max(), 1), TOKEN_STEP)]
     row, place = np.divmod(batch.entries.token, width)
     entries = batch.entries._replace(token=row * used_width + place)
-    return Batch(batch.tokens[:, :used_height, :used_width], entries, prompts)
+    return Batch(batch.tokens[:, :used_height, :used_width], entries, batch.answer_positions, prompts)
 
 
 def scored_tokens_only(entries: Entries) -> tuple[np.ndarray, Entries]:
