@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from neuron_po.commands.arguments import PathLike, RunLike, location
 from neuron_po.job import Overrides
+from neuron_po.learner.locations import PathLike, RunLike, location
 from neuron_po.learner.process import as_guest
 
 

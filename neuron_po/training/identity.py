@@ -3,7 +3,7 @@
 from neuron_po.data.examples import Examples
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused
-from neuron_po.learner.loading import Model
+from neuron_po.learner.open import Model
 from neuron_po.planning.setup import Setup
 from neuron_po.runs.identity import model_digests, settings
 from neuron_po.runs.record import Identity

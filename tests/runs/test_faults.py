@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import neuron_po
 from neuron_po import Refused, RunFailed
-from neuron_po.engine.optimizer import AdamStep, State, adamw
+from neuron_po.engine.optimizer import AdamStep, OptimizerState, adamw
 from neuron_po.objectives.pair_losses import PAIR_LOSSES
 from neuron_po.runs import checkpoints
 from neuron_po.runs.folder import RunFolder
@@ -32,7 +32,7 @@ def at_step(number, action, rank=None):
     real = Steps.train
 
     def train(self, step):
-        if step + 1 == number and rank in (None, self.passes.ranks.rank):
+        if step + 1 == number and rank in (None, self.learner.ranks.rank):
             action()
         return real(self, step)
 
@@ -131,7 +131,7 @@ def test_a_step_that_is_not_finite_is_named_and_never_saved(job, monkeypatch, wh
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_the_update_itself_ignores_such_a_gradient(value):
-    state = State(torch.rand(3), torch.tensor([1.0, value, 1.0]), torch.rand(3), torch.rand(3))
+    state = OptimizerState(torch.rand(3), torch.tensor([1.0, value, 1.0]), torch.rand(3), torch.rand(3))
     after, _ = adamw(state, torch.tensor(AdamStep.of(1, 0.1)))
     torch.testing.assert_close(after, state._replace(gradient=torch.zeros(3)), atol=0, rtol=0)
 
