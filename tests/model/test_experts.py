@@ -64,7 +64,7 @@ def test_a_mixture_matches_whole_and_sharded(zoo, tmp_path, name):
 def test_the_auxiliary_loss_counts_a_shared_token_for_each_sequence(zoo, tmp_path, name, ranks):
     model = named_families.checkpoint(zoo, name)
     expected = parity.plain(model, tmp_path, aux=True)
-    parity.ours(parity.blueprint_of(model, tmp_path), ranks, checkpointing=True, aux=True).assert_close(expected)
+    parity.ours(parity.model_spec_of(model, tmp_path), ranks, checkpointing=True, aux=True).assert_close(expected)
 
 
 @pytest.mark.both_stacks
@@ -79,6 +79,6 @@ def test_lora_on_routed_experts_is_refused(job, zoo):
 
 
 def test_operators_that_neuron_lacks_are_named(zoo, tmp_path):
-    assert lacking_on_neuron(parity.blueprint_of(named_families.checkpoint(zoo, "olmoe"))) == []
+    assert lacking_on_neuron(parity.model_spec_of(named_families.checkpoint(zoo, "olmoe"))) == []
     hybrid = any_model.save("qwen3_5_text", tmp_path, zoo.tokenizer("bpe"))
-    assert lacking_on_neuron(parity.blueprint_of(hybrid)) == ["linalg_solve_triangular (triangular-solve)"]
+    assert lacking_on_neuron(parity.model_spec_of(hybrid)) == ["linalg_solve_triangular (triangular-solve)"]

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 import neuron_po
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.probe.probe import packing_mode_of
 from tests.support import any_model, named_families, parity, plain, tiny
 from tests.support.named_families import NAMED
 from tests.support.runs import run
@@ -32,7 +33,7 @@ def test_nine_heads_and_an_odd_vocabulary_are_padded_and_copied(zoo, tmp_path, f
     model = zoo.model(family, **tiny.NINE_HEADS, shard_size="20KB")
     assert len(list(Path(model).glob("*.safetensors"))) > 2
     expected = parity.plain(model, tmp_path)
-    parity.ours(parity.blueprint_of(model, tmp_path), ranks).assert_close(expected)
+    parity.ours(parity.model_spec_of(model, tmp_path), ranks).assert_close(expected)
 
 
 def test_a_run_on_two_copies_of_two_shards_matches(job, zoo):
@@ -50,7 +51,7 @@ def test_a_run_with_one_sequence_a_row_matches(job, zoo):
 def test_a_head_in_many_blocks_matches(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr("neuron_po.model.network.network.head_block", lambda choice: 1)
     expected = parity.plain(zoo.model("gemma2"), tmp_path)
-    parity.ours(parity.blueprint_of(zoo.model("gemma2"), tmp_path)).assert_close(expected)
+    parity.ours(parity.model_spec_of(zoo.model("gemma2"), tmp_path)).assert_close(expected)
 
 
 def test_a_wrapper_trains_its_text_tower_only(job, zoo):
@@ -61,7 +62,7 @@ def test_a_wrapper_trains_its_text_tower_only(job, zoo):
 
 def test_longrope_is_cut_where_its_frequencies_would_change(job, zoo):
     model = named_families.checkpoint(zoo, "phi4_mini")
-    assert parity.blueprint_of(model).longest_sequence == 32
+    assert parity.model_spec_of(model).longest_sequence == 32
     rows = [{"prompt": "a" + " cat" * 40, "chosen": " yes", "rejected": " no"}]
     (scored,) = neuron_po.score(job(model=model, dataset__train=rows))
     assert scored["truncated"]
@@ -81,7 +82,7 @@ def test_plan_gives_the_treatment_and_its_reason_without_weights(job, zoo, tmp_p
 
 def test_the_probe_takes_no_deep_models_rounding_for_a_fault():
     config = AutoConfig.for_model("qwen3_next", num_hidden_layers=48)
-    assert ModelSpec("/model", config, None, None, None, reward=False).packing_mode.rows == "sequences"
+    assert packing_mode_of(ModelSpec("/model", config, None, None, None, reward=False)).rows == "sequences"
 
 
 def test_experts_that_no_machine_could_hold_are_described_without_memory():
@@ -105,7 +106,7 @@ def test_what_is_no_causal_model_is_refused_by_name(zoo, tmp_path, model_type, c
     else:
         (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
     with pytest.raises(neuron_po.Refused, match=rf"\({model_type}\) is not supported: .*{reason}"):
-        _ = parity.blueprint_of(str(tmp_path)).packing_mode
+        parity.model_spec_of(str(tmp_path))
 
 
 @pytest.mark.parametrize(

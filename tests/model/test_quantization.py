@@ -16,9 +16,8 @@ from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
 from neuron_po.errors import Refused
 from neuron_po.model.describe.config import load_config
-from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.network import Network
-from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight
+from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight, held_bytes
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.codes import to_int8, to_nf4
 from neuron_po.model.weights.weights import Weights
@@ -47,8 +46,8 @@ def rounded_copy(model, kind):
     return str(folder)
 
 
-def blueprint_of(model, kind, adapter=None):
-    return ModelSpec(model, load_config(model), adapter and Path(adapter), None, None, False, quantization=kind)
+def model_spec_of(model, kind, adapter=None):
+    return parity.model_spec_of(model, adapter, kind)
 
 
 def on_cpu(precision="float32"):
@@ -65,7 +64,7 @@ def test_weights_are_rounded_as_bitsandbytes_rounds_them(shape, dtype):
 
 
 @pytest.mark.parametrize("gathers", [True, False])
-def test_a_layer_multiplies_by_the_widened_weight_and_keeps_no_wide_copy(gathers):
+def test_a_layer_multiplies_by_the_dequantized_weight_and_keeps_no_copy_of_it(gathers):
     torch.manual_seed(0)
     coded, backend, kept = to_nf4(torch.randn(6, 33)), on_cpu(), []
     backend.gathers_cheaply = gathers
@@ -94,7 +93,7 @@ def test_the_gradient_and_the_merged_model_are_those_of_the_rounded_weights(zoo,
     model = zoo.model(family, **sizes)
     rounded = rounded_copy(model, kind)
     expected = parity.plain(rounded, "adapter")
-    parity.ours(blueprint_of(model, kind, "adapter"), ranks).assert_close(expected)
+    parity.ours(model_spec_of(model, kind, "adapter"), ranks).assert_close(expected)
     merged = Opened(model, quantization=kind, adapter=str(Path("adapter").resolve())).merge()
     assert_same_logits(parity.load_plain(merged), parity.load_plain(rounded, "adapter"))
 
@@ -135,7 +134,7 @@ def test_a_checkpoint_that_bitsandbytes_saved_trains_sharded_on_its_own_codes(zo
     exported = plain.load(merged).state_dict()
     assert len(dequantized) >= 8
     torch.testing.assert_close({name: exported[name].to(dequantized[name].dtype) for name in dequantized}, dequantized)
-    expected, model_spec = parity.plain(merged, "adapter"), blueprint_of(saved, None, "adapter")
+    expected, model_spec = parity.plain(merged, "adapter"), model_spec_of(saved, None, "adapter")
     assert model_spec.quantization.names >= {name for name in dequantized if LAYER.fullmatch(name)}
     parity.ours(model_spec, ranks=2).assert_close(expected)
 
@@ -143,7 +142,7 @@ def test_a_checkpoint_that_bitsandbytes_saved_trains_sharded_on_its_own_codes(zo
 def test_a_second_rounding_and_other_methods_are_refused_by_name(zoo):
     saved, _ = saved_by_bitsandbytes(zoo.model(), **NF4)
     with pytest.raises(Refused, match="saved in nf4, and int8 would round it a second time"):
-        blueprint_of(saved, "int8")
+        model_spec_of(saved, "int8")
     path = Path(saved, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
     with pytest.raises(Refused, match="quantized with awq"):
@@ -152,13 +151,13 @@ def test_a_second_rounding_and_other_methods_are_refused_by_name(zoo):
 
 def test_nf4_layers_take_under_a_third_of_bfloat16_and_what_the_estimate_says(zoo):
     model = zoo.model(hidden_size=128, intermediate_size=256)
-    model_spec = blueprint_of(model, "nf4")
-    network, small = Network(model_spec, on_cpu("bfloat16"), Weights(model)), model_spec.quantization
+    model_spec = model_spec_of(model, "nf4")
+    network, quantization = Network(model_spec, on_cpu("bfloat16"), Weights(model)), model_spec.quantization
     layers = [layer for layer in network.model.modules() if isinstance(layer, QuantizedLinear)]
     tensors = [value for layer in layers for value in vars(layer.quantized).values() if torch.is_tensor(value)]
     held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     assert len(layers) == 14 and held < sum(2 * layer.weight.numel() for layer in layers) / 3
-    estimated = sum(small.held_bytes(Shard(model_spec, 1, 0), name) for name in small.names)
+    estimated = sum(held_bytes(quantization, Shard(model_spec, 1, 0), name) for name in quantization.names)
     assert held == pytest.approx(estimated, rel=0.01)
 
 

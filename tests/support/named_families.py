@@ -40,7 +40,7 @@ def check_gradient(zoo, name, folder):
     """Whole, and then with gradient checkpointing on two ranks, or on one where it does not shard."""
     model, packing_mode = checkpoint(zoo, name), NAMED[name][0]
     expected = parity.plain(model, folder / "adapter")
-    model_spec = parity.blueprint_of(model, folder / "adapter")
+    model_spec = parity.model_spec_of(model, folder / "adapter")
     assert model_spec.packing_mode.name == packing_mode
     parity.ours(model_spec).assert_close(expected)
     parity.ours(model_spec, 2 if packing_mode == SHARDED else 1, checkpointing=True).assert_close(expected)

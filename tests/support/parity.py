@@ -28,6 +28,7 @@ from neuron_po.model.network.adapter_shard import AdapterShard
 from neuron_po.model.network.forward import DeviceBatch, token_values
 from neuron_po.model.network.network import Network
 from neuron_po.model.network.routing import Routing, balancing_loss
+from neuron_po.model.probe.probe import with_packing_mode
 from neuron_po.model.weights.adapter import unflatten
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import prepare
@@ -136,8 +137,9 @@ def on_ranks(ranks, work):
         return list(pool.map(work, [ThreadRank(rank, parts, meeting) for rank in range(ranks)]))
 
 
-def blueprint_of(folder, adapter=None):
-    return ModelSpec(folder, load_config(folder), adapter and Path(adapter), None, None, reward=False)
+def model_spec_of(folder, adapter=None, quantization=None):
+    adapter = adapter and Path(adapter)
+    return with_packing_mode(ModelSpec(folder, load_config(folder), adapter, None, None, False, quantization))
 
 
 def ours(model_spec, ranks=1, checkpointing=False, aux=False):
@@ -160,8 +162,8 @@ def ours(model_spec, ranks=1, checkpointing=False, aux=False):
             if aux:
                 with torch.no_grad():
                     token_values(network, adapter, moved, routing=(counted := Routing(copies)))
-                aux_loss, of_experts = balancing_loss(counted.load.numpy())
-                routing = Routing(copies, torch.from_numpy(of_experts))
+                aux_loss, router_weights = balancing_loss(counted.load.numpy())
+                routing = Routing(copies, torch.from_numpy(router_weights))
             logps = token_values(network, adapter, moved, routing=routing)[batch.entries.token, 0]
             scores = torch.zeros(4).index_add(0, torch.from_numpy(batch.entries.slot), logps)
             (loss := dpo_loss(scores)).backward()

@@ -40,7 +40,7 @@ def outcome(model_type, folder, zoo, exports):
     except (Exception, OutOfTime) as error:
         return NO_PLAIN, repr(error)
     try:
-        model_spec = parity.blueprint_of(model, folder / "adapter")
+        model_spec = parity.model_spec_of(model, folder / "adapter")
         parity.ours(model_spec, checkpointing=True).assert_close(expected)
         lacking = lacking_on_neuron(model_spec)
         if exports:

@@ -1,4 +1,4 @@
-"""A model's config.json."""
+"""A model's config.json, and the way to its other files."""
 
 import json
 import tempfile
@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig
 
-from neuron_po.errors import Refused, first_line
+from neuron_po.errors import Refused, first_line, hub_problem
 from neuron_po.files import read_json
 from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions, lost_before_5
-from neuron_po.model.weights.files import CONFIG, local_file
 
+CONFIG = "config.json"
 BEFORE_5 = transformers.__version__.startswith("4.")
 
 
@@ -38,6 +40,19 @@ def load_config(source: str) -> Any:
         # Where the file is silent, 5 calls a Mistral 3 tied, and unties it only once it has read the weights.
         setattr(config, TIED, getattr(text, TIED))
     return config
+
+
+def local_file(source: str, name: str, optional: bool = False, revision: str | None = None) -> Path | None:
+    """None if the folder or Hub repo has no such file. Asked for by name, since a mirror may not list a repo."""
+    if Path(source).is_absolute():
+        return Path(source) / name if (Path(source) / name).is_file() else None
+    try:
+        return Path(hf_hub_download(source, name, revision=revision))
+    except Exception as error:  # the Hub's HTTP client differs between versions
+        # Offline, a file that is not in the cache may or may not exist.
+        if isinstance(error, EntryNotFoundError) and (optional or not isinstance(error, LocalEntryNotFoundError)):
+            return None
+        raise Refused(f"model: {name} of {source} cannot be downloaded: {hub_problem(error)}") from None
 
 
 def stored_settings(source: str) -> Settings:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from neuron_po.errors import Refused, first_line
 from neuron_po.model.describe.families import FUSED_OUT_PROJ
 from neuron_po.model.describe.hf_model import is_within, text_tower, without_weights
-from neuron_po.model.network.experts import routed_parts
+from neuron_po.model.describe.mixtures import routed_parts
 
 ALL_LINEAR = "all-linear"
 

@@ -14,10 +14,10 @@ from transformers import AutoModelForSequenceClassification
 from neuron_po.errors import Refused, first_line
 from neuron_po.model.describe import families, hf_model, lora
 from neuron_po.model.describe.hf_model import skeleton
+from neuron_po.model.describe.mixtures import balancing_coefficient
 from neuron_po.model.describe.packing_mode import PackingMode
 from neuron_po.model.describe.peft_files import LAYOUT_KEYS, adapter_tokens, stored_config
-from neuron_po.model.network.experts import balancing_coefficient
-from neuron_po.model.weights.quantization import choose
+from neuron_po.model.describe.quantization import choose
 
 REWARD_HEAD = "base_model.model.score.weight"
 
@@ -130,14 +130,14 @@ class ModelSpec:
 
     @cached_property
     def packing_mode(self) -> PackingMode:
-        # The probe runs a small copy, which has a blueprint of its own.
+        # The probe runs a small copy, which has a spec of its own.
         from neuron_po.model.probe.probe import packing_mode_of
 
         return packing_mode_of(self)
 
     @property
     def takes_forest(self) -> bool:
-        """Whether forest.py's attention takes the place of the model's own."""
+        """Whether attention.py's attention takes the place of the model's own."""
         return self._has_attention_interface and self.packing_mode.rows == "trees"
 
     @property

@@ -6,11 +6,11 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from neuron_po.errors import Refused, first_line
+from neuron_po.errors import Refused, first_line, hub_problem
 from neuron_po.model.describe.config import read_settings
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 LAYOUT_KEYS = (
     *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
@@ -37,11 +37,13 @@ def adapter_folder(source: str) -> Path:
     folder = Path(source)
     if not folder.is_absolute():
         try:
-            folder = Path(snapshot_download(source, allow_patterns=[ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES]))
+            folder = Path(
+                snapshot_download(
+                    source, allow_patterns=[ADAPTER_CONFIG, ADAPTER_WEIGHTS, "generation_config.json", *TOKENIZER_FILES]
+                )
+            )
         except Exception as error:  # the Hub's HTTP client differs between versions
-            raise Refused(
-                f"adapter: {source} is no folder here, and cannot be downloaded: {first_line(error)}"
-            ) from None
+            raise Refused(f"adapter: {source} cannot be downloaded: {hub_problem(error)}") from None
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""

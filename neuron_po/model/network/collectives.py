@@ -1,4 +1,4 @@
-"""The sums over ranks that join a sharded block's parts: y = leave(f_rank(enter(x)))."""
+"""The sums over ranks that join a sharded block's parts: y = reduce_from_tp(f_rank(copy_to_tp(x)))."""
 
 import copy
 from functools import partial
@@ -12,7 +12,7 @@ from neuron_po.model.describe.families import family_of
 from neuron_po.model.network.sharding import Shard
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToTp(torch.autograd.Function):
     """Every rank reads the same input, so its gradient is the sum of theirs."""
 
     @staticmethod
@@ -25,7 +25,7 @@ class _Enter(torch.autograd.Function):
         return ctx.backend.all_reduce(gradient, "tensor"), None
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromTp(torch.autograd.Function):
     """Sum the ranks' parts. All go on with the same sum, so each part's gradient is the sum's."""
 
     @staticmethod
@@ -38,11 +38,11 @@ class _Leave(torch.autograd.Function):
 
 
 def copy_to_tp(tensor: Tensor, backend: Backend) -> Tensor:
-    return _Enter.apply(tensor, backend) if backend.mesh.tensor_size > 1 else tensor
+    return _CopyToTp.apply(tensor, backend) if backend.mesh.tensor_size > 1 else tensor
 
 
 def reduce_from_tp(tensor: Tensor, backend: Backend) -> Tensor:
-    return _Leave.apply(tensor, backend) if backend.mesh.tensor_size > 1 else tensor
+    return _ReduceFromTp.apply(tensor, backend) if backend.mesh.tensor_size > 1 else tensor
 
 
 def connect(block: Any, shard: Shard, backend: Backend) -> None:
@@ -78,7 +78,7 @@ def connect(block: Any, shard: Shard, backend: Backend) -> None:
 
 def _norm_across_ranks(norm: Any, columns: int, backend: Backend, hidden: Tensor) -> Tensor:
     """weight * x / sqrt(mean(x^2) + epsilon), with the mean over all ranks' `columns`. Padding adds zeros."""
-    wide = hidden.float()
+    values = hidden.float()
     # Each rank goes on to use the sum for its own heads, so the sum's gradient is summed as well.
-    squares = copy_to_tp(reduce_from_tp((wide * wide).sum(-1, keepdim=True), backend), backend)
-    return (norm.weight * (wide * torch.rsqrt(squares / columns + norm.variance_epsilon))).to(hidden.dtype)
+    squares = copy_to_tp(reduce_from_tp((values * values).sum(-1, keepdim=True), backend), backend)
+    return (norm.weight * (values * torch.rsqrt(squares / columns + norm.variance_epsilon))).to(hidden.dtype)

@@ -64,15 +64,15 @@ def top_k(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bo
     values = input.movedim(dim, -1)
     left = values.detach().float() if largest else -values.detach().float()
     size = left.shape[-1]
-    places = torch.arange(size, device=left.device, dtype=torch.float32)
+    positions = torch.arange(size, device=left.device, dtype=torch.float32)
     free = torch.ones_like(left, dtype=torch.bool)
     lowest, found = torch.full_like(left, torch.finfo(torch.float32).min), []
     for _ in range(k):
         best = torch.where(free, left, lowest).amax(-1, keepdim=True)
-        # Not-less, so that NaN and -inf choose a place too.
+        # Not-less, so that NaN and -inf choose an index too.
         is_best = free & ~(torch.maximum(left, lowest) < best)
-        first = torch.where(is_best, places, torch.full_like(left, size)).amin(-1, keepdim=True)
-        free = free & (places != first)
+        first = torch.where(is_best, positions, torch.full_like(left, size)).amin(-1, keepdim=True)
+        free = free & (positions != first)
         found.append(first)
     indices = torch.cat(found, -1).long()
     return torch.return_types.topk((values.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)))

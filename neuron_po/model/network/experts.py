@@ -1,6 +1,5 @@
 """A mixture's routed experts, frozen, as batched products over the blocks that dispatch.py lays out."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from neuron_po.backends.eager import Backend
 from neuron_po.model.describe.families import (
-    FAMILIES,
     expert_count,
     expert_width,
     experts_per_token,
@@ -24,30 +22,6 @@ from neuron_po.model.weights.codes import Coded, stack_experts
 
 Read = Callable[[str], Any]
 """From a parameter's name to this rank's slice of it on the host: a tensor or, if it is quantized, its codes."""
-
-
-def routers(model: Any) -> list[str]:
-    if not expert_count(text_config(model.config)):
-        return []
-    return [
-        f"{name}.{child}"
-        for name, module in model.named_modules()
-        for child, _ in module.named_children()
-        if child == "router" or (child == "gate" and hasattr(module, "experts"))
-    ]
-
-
-def routed_parts(model: Any) -> list[str]:
-    """The names of the routers and of the modules that hold routed experts."""
-    return routers(model) + [name for name, _ in model.named_modules() if name.endswith(".experts")]
-
-
-def balancing_coefficient(model: Any) -> float | None:
-    """The weight that a model gives transformers' load balancing loss; None if it has no such loss."""
-    config, source = text_config(model.config), sys.modules[type(model).__module__]
-    if routers(model) and hasattr(source, "load_balancing_loss_func") and not config.is_encoder_decoder:
-        return getattr(config, "router_aux_loss_coef", 0.0) if hasattr(config, "output_router_logits") else None
-    return None
 
 
 def gathered_weights(config: Any, tokens: int) -> int:
@@ -103,30 +77,19 @@ class Experts:
         """[tokens, width], [tokens, k], [tokens, k] -> [tokens, width]. The names are those of transformers."""
         slot, source, expert = dispatch(top_k_index, self.count)
         weights = top_k_weights.to(hidden_states.dtype)
-        blocks = hidden_states.index_select(0, source.flatten()).unflatten(0, source.shape)
+        blocks = hidden_states.index_select(0, source.flatten()).view(*source.shape, -1)
         inner = self.up.times(blocks, expert)
         if self.up_bias is not None:
             inner = inner + self.up_bias.index_select(0, expert)[:, None]
         inner = self.activation(inner.flatten(0, 1))
         # Weighed here, where a slot is narrowest, since the backward pass keeps what is weighed.
         inner = inner * weights.new_zeros(len(inner)).scatter(0, slot, weights.flatten())[:, None]
-        outputs = self.down.times(inner.unflatten(0, source.shape), expert).flatten(0, 1)
-        output = outputs.index_select(0, slot).unflatten(0, weights.shape).sum(1)
+        outputs = self.down.times(inner.view(*source.shape, -1), expert).flatten(0, 1)
+        output = outputs.index_select(0, slot).view(*weights.shape, -1).sum(1)
         if self.down_bias is None:
             return output
         shares = (one_hot(top_k_index, self.count).to(weights.dtype) * weights[..., None]).sum(1)  # [tokens, experts]
         return output + shares @ self.down_bias
-
-
-def known_layouts(model: Any) -> list[str]:
-    """The experts that can run in blocks. Others keep transformers' loop, whose shapes follow the routing."""
-    tested = text_config(model.config).model_type in FAMILIES
-    return [
-        name
-        for name, module in model.named_modules()
-        if name.endswith(".experts") and (tested or hasattr(module, "is_transposed"))
-        if not getattr(module, "has_post_expert_norm", False)
-    ]
 
 
 def install(model: Any, name: str, read_parameter: Read, backend: Backend) -> None:
@@ -184,7 +147,7 @@ def _gated(activation: Callable[[Tensor], Tensor], inner: Tensor) -> Tensor:
 
 
 def _clamped_swiglu(alpha: float, limit: float, inner: Tensor) -> Tensor:
-    gate, up = inner.unflatten(-1, (-1, 2)).unbind(-1)
+    gate, up = inner.view(len(inner), -1, 2).unbind(-1)
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 

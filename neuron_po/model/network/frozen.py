@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from neuron_po.backends.eager import Backend
+from neuron_po.model.describe.mixtures import known_layouts
 from neuron_po.model.network import experts
-from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight
+from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight, read_codes
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.codes import Coded
 from neuron_po.model.weights.weights import Weights
@@ -33,14 +34,14 @@ def load(model: Any, shard: Shard, weights: WeightSource | None, backend: Backen
 
     def read_quantized(name: str) -> Coded:
         assert quantized and isinstance(weights, Weights | None), "only a checkpoint is quantized"
-        return quantized.read(weights, shard, name)
+        return read_codes(quantized, weights, shard, name)
 
-    def read_small_or_wide(name: str) -> Tensor | Coded:
+    def read_expert(name: str) -> Tensor | Coded:
         return read_quantized(name) if quantized and name in quantized.names else read(name)
 
-    stacked = experts.known_layouts(model)
+    stacked = known_layouts(model)
     for owner in stacked:
-        experts.install(model, owner, read_small_or_wide, backend)
+        experts.install(model, owner, read_expert, backend)
     prefixes = tuple(f"{owner}." for owner in stacked)
     for name in model_spec.parameters:
         if not model_spec.holds(name) or name.startswith(prefixes):

@@ -10,15 +10,16 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from neuron_po.backends.eager import Backend, head_block
 from neuron_po.model.describe import hf_model
-from neuron_po.model.describe.lora import LoraTarget
 from neuron_po.model.describe.model_spec import ModelSpec, rows_name
 from neuron_po.model.network.attention import ATTENTION
 from neuron_po.model.network.collectives import connect
 from neuron_po.model.network.frozen import WeightSource, load
 from neuron_po.model.network.heads import LanguageHead
-from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Vocabulary
+from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Lora, Vocabulary
 from neuron_po.model.network.routing import Routers
 from neuron_po.model.network.sharding import Shard
+
+_ROWS_AT_ONCE = 4096
 
 
 class Network:
@@ -32,28 +33,29 @@ class Network:
         self.trunk = hf_model.trunk(model)
         hf_model.fix_rope(model)
         load(model, shard, weights, backend)
-        vocabulary = Vocabulary(shard, backend)
-        self.embedding = AdaptedEmbedding(model.get_input_embeddings(), vocabulary, backend)
         # A start adapter may have a LoRA in a tower that text does not pass through.
         used = [target for target in model_spec.targets if hf_model.is_within(target.module, model_spec.tower)]
-        self.adapted = {target: self._adapt(target) for target in used}
+        self.loras = {target: Lora(target, shard.slice_of(f"{target.module}.weight"), backend) for target in used}
+        vocabulary = Vocabulary(shard, backend)
+        self.embedding = AdaptedEmbedding(model.get_input_embeddings(), vocabulary, None, backend)
+        for target, lora in self.loras.items():
+            model.set_submodule(target.module, AdaptedLinear(model.get_submodule(target.module), lora))
         self.routers = Routers(model, model_spec, shard.size)
+        names = {module: name for name, module in model.named_modules()}
         for block in hf_model.blocks(model):
             if shard.size > 1:
                 connect(block, shard, backend)
             block.forward = backend.compile_block(block.forward)
             if checkpointing and not hf_model.shares_keys(block):
-                block.forward = _recomputed(block.forward, backend)
+                is_adapted = any(hf_model.is_within(target.module, names[block]) for target in used)
+                block.forward = _recomputed(block.forward, is_adapted, backend)
         if not model_spec.reward:
             head, logits = model.get_output_embeddings(), model_spec.packing_mode.logits
-            self.head = LanguageHead(head.weight, head.bias, vocabulary, logits, head_block(backend.choice), backend)
+            row_sum = backend.put(_row_sum(shard, weights, vocabulary, backend))
+            self.head = LanguageHead(
+                head.weight, head.bias, row_sum, None, vocabulary, logits, head_block(backend.choice), backend
+            )
             head.forward = _stop_at_head
-
-    def _adapt(self, target: LoraTarget) -> AdaptedLinear:
-        base, part = self.model.get_submodule(target.module), self.shard.slice_of(f"{target.module}.weight")
-        layer = AdaptedLinear(base, target, part, self.backend)
-        self.model.set_submodule(target.module, layer)
-        return layer
 
     @contextmanager
     def using(self, adapter: dict[str, Tensor], dropout: bool = False, own_dropout: bool = False) -> Iterator[None]:
@@ -61,14 +63,14 @@ class Network:
         if self.model.training != own_dropout:
             self.model.train(own_dropout)
         rate = self.model_spec.dropout if dropout else 0.0
-        for target, layer in self.adapted.items():
-            layer.lend(adapter.get(target.a), adapter.get(target.b), rate)
+        for target, lora in self.loras.items():
+            lora.lend(adapter.get(target.a), adapter.get(target.b), rate)
         self.embedding.rows = adapter.get(rows_name(self.model_spec.embedding))
         try:
             yield
         finally:
-            for layer in self.adapted.values():
-                layer.lend(None, None, 0.0)
+            for lora in self.loras.values():
+                lora.lend(None, None, 0.0)
             self.embedding.rows = self.routers.routing = None
 
     def head_input(self, **inputs: Any) -> Tensor:
@@ -82,6 +84,19 @@ class Network:
         raise self.model_spec.refusal("it makes its logits without calling its head")
 
 
+def _row_sum(shard: Shard, weights: WeightSource | None, vocabulary: Vocabulary, backend: Backend) -> Tensor:
+    """Of this rank's rows of the head. Summed on the host, since a device would need a graph for it."""
+    name = f"{shard.model_spec.head}.weight"
+    total = torch.zeros(shard.shape_of(name)[1])
+    if weights is not None:
+        rows = shard.vocabulary[vocabulary.live_on_host.numpy()]
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            # numpy's sums do not depend on the number of threads.
+            part = weights.read(name, backend.dtype, rows[start : start + _ROWS_AT_ONCE]).float().numpy()
+            total += torch.from_numpy(part.sum(0))
+    return total
+
+
 class _ReachedHead(Exception):
     """Leaves the stock model with all that it does before its head done, and no logits made."""
 
@@ -93,24 +108,26 @@ def _stop_at_head(hidden: Tensor) -> NoReturn:
     raise _ReachedHead(hidden)
 
 
-def _recomputed(forward: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., Any], is_adapted: bool, backend: Backend) -> Callable[..., Any]:
     """Keep only a block's inputs for the backward pass. Each input with a gradient must be named to the checkpoint."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
-        hidden, *others = (place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
-        if not leaves[hidden].requires_grad:
-            # Or the checkpoint would have no backward pass, and the LoRA inside it no gradient.
-            leaves[hidden] = leaves[hidden].detach().requires_grad_()
-        places = [hidden, *(place for place in others if leaves[place].requires_grad)]
+        hidden, *others = (index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
+        needs_anchor = not leaves[hidden].requires_grad
+        if needs_anchor and not is_adapted:
+            return forward(*args, **kwargs)
+        # The first block's input needs no gradient. Yet unless one input does, there is no backward pass.
+        anchor = [leaves[hidden].new_zeros(1).requires_grad_()] if needs_anchor else []
+        indices = [hidden, *(index for index in others if leaves[index].requires_grad)]
 
         def again(*tensors: Tensor) -> Any:
-            given = dict(zip(places, tensors, strict=True))
-            args, kwargs = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], structure)
+            given = dict(zip(indices, tensors, strict=False))
+            args, kwargs = tree_unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
             return forward(*args, **kwargs)
 
-        return backend.checkpoint(again, *(leaves[place] for place in places))
+        return backend.checkpoint(again, *(leaves[index] for index in indices), *anchor)
 
     return run

@@ -1,13 +1,22 @@
-"""Frozen weights that stay 4 or 8 bits wide on the device, and are widened for each product, forward and backward."""
+"""Frozen weights that stay in 4 or 8 bits on the device, and are dequantized for each product, forward and backward."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from neuron_po.backends.eager import Backend
-from neuron_po.model.weights.codes import INT8_STEP, Coded
+from neuron_po.model.describe.quantization import Quantization
+from neuron_po.model.network.sharding import Shard
+from neuron_po.model.weights.codes import BLOCK, INT8_STEP, NF4_LEVELS, Coded
+from neuron_po.model.weights.files import take
+from neuron_po.model.weights.weights import Weights
+
+# While a layer is dequantized: its codes and its values in float32, and the result.
+_DEQUANTIZING_BYTES = 12
 
 
 class QuantizedWeight:
@@ -33,7 +42,7 @@ class QuantizedWeight:
         if expert is not None:
             codes, scales = codes.index_select(0, expert), scales.index_select(0, expert)
         values = codes.float() if self.levels is None else self._levels_of(codes, self.levels)
-        values = (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+        values = (values.view(*scales.shape, -1) * scales[..., None]).flatten(-2)
         if self.levels is None:
             values = values * INT8_STEP
         values = values.to(self.dtype).to(self.backend.dtype)
@@ -55,7 +64,7 @@ class QuantizedWeight:
 
 
 class _Product(torch.autograd.Function):
-    """Autograd's own product would keep the wide matrix for the backward pass."""
+    """Autograd's own product would keep the dequantized matrix for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, expert: Tensor | None, weight: QuantizedWeight) -> Tensor:
@@ -66,7 +75,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         weight, (expert,) = ctx.weight, ctx.saved_tensors
-        # Without the barrier a compiler sees the forward pass's widening repeated, and keeps its result instead.
+        # Without the barrier a compiler sees the forward pass's work repeated, and keeps its result instead.
         gradient, codes, scales = weight.backend.barrier(gradient, weight.codes, weight.scales)
         return gradient @ weight.matrix(codes, scales, expert).transpose(-1, -2), None, None
 
@@ -87,3 +96,54 @@ class QuantizedLinear(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         product = self.quantized.times(hidden)
         return product if self.bias is None else product + self.bias
+
+
+def _layout(quantization: Quantization, shard: Shard, name: str) -> tuple[list[int], int]:
+    """The shape of a rank's codes, and how many scales each row has."""
+    whole, shape = shard.model_spec.parameters[name], shard.shape_of(name)
+    if name in quantization.transposed:
+        whole, shape = whole[::-1], shape[::-1]
+    if quantization.kind == "int8":
+        return shape, 1
+    neighbours = math.gcd(BLOCK, whole[-1])
+    part = shard.slice_of(name)
+    if part and part.dim == len(shape) - 1:
+        # Ranks may part a block, at a multiple of their own width or of a head's.
+        neighbours = math.gcd(neighbours, shape[-1], shard.head_width)
+    return shape, shape[-1] // neighbours
+
+
+def read_codes(quantization: Quantization, weights: Weights | None, shard: Shard, name: str) -> Coded:
+    """A rank's slice. The whole weight is rounded first, so that the layout changes nothing."""
+    shape, scales_per_row = _layout(quantization, shard, name)
+    if weights is None:
+        levels = None if quantization.kind == "int8" else torch.tensor(NF4_LEVELS, dtype=torch.float32)
+        codes = torch.zeros(shape, dtype=torch.int8 if levels is None else torch.uint8)
+        return Coded(codes, torch.zeros(*shape[:-1], scales_per_row, dtype=torch.float32), levels, quantization.dtype)
+    whole, part = weights.coded(name, quantization), shard.slice_of(name)
+    codes, scales = whole.codes, whole.scales
+    if part:
+        codes = take(codes, codes.dtype, part.entries, part.dim)
+    if part and part.dim < len(shape) - 1:
+        scales = take(scales, scales.dtype, part.entries, part.dim)
+    elif part and quantization.kind != "int8":
+        firsts = part.entries[:: shape[-1] // scales_per_row]
+        neighbours = whole.codes.shape[-1] // scales.shape[-1]
+        scales = take(scales, scales.dtype, np.floor_divide(firsts, neighbours), part.dim)
+    return Coded(codes, scales, whole.levels, quantization.dtype)
+
+
+def held_bytes(quantization: Quantization, shard: Shard, name: str) -> int:
+    shape, scales_per_row = _layout(quantization, shard, name)
+    row = shape[-1] if quantization.kind == "int8" else math.ceil(shape[-1] / 2)
+    return math.prod(shape[:-1]) * (row + 4 * scales_per_row)
+
+
+def weight_bytes(shard: Shard, number: int) -> int:
+    """What a rank's frozen weights take at `number` bytes unless quantized, with room to dequantize the largest."""
+    quantized = shard.model_spec.quantization
+    if quantized is None:
+        return number * shard.weight_count()
+    counts = [math.prod(shard.shape_of(name)) for name in quantized.names]
+    held = sum(held_bytes(quantized, shard, name) for name in quantized.names)
+    return number * (shard.weight_count() - sum(counts)) + held + _DEQUANTIZING_BYTES * max(counts, default=0)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from neuron_po.model.describe.families import expert_count, experts_per_token
+from neuron_po.model.describe.mixtures import routers
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.dispatch import one_hot, top_k
-from neuron_po.model.network.experts import routers
 from neuron_po.model.network.side_losses import attach_loss
 
 

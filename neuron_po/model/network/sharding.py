@@ -67,9 +67,9 @@ class Shard:
         heads_per_copy = math.ceil(group / self.copies)
         copy = self._part(self.all_kv_heads * self.copies)
         self.kv_heads = copy // self.copies
-        place_in_group = (copy % self.copies * heads_per_copy)[:, None] + np.arange(heads_per_copy)
-        exists = (copy[:, None] != PADDING) & (place_in_group < group)
-        self.heads = np.where(exists, self.kv_heads[:, None] * group + place_in_group, PADDING).ravel()
+        index_in_group = (copy % self.copies * heads_per_copy)[:, None] + np.arange(heads_per_copy)
+        exists = (copy[:, None] != PADDING) & (index_in_group < group)
+        self.heads = np.where(exists, self.kv_heads[:, None] * group + index_in_group, PADDING).ravel()
         self.vocabulary = self._part(model_spec.config.vocab_size)
         family = family_of(model_spec.config)
         self._cuts = _LAYERS | (_NORMS_ACROSS_HEADS if family.norm_across_heads else {})
@@ -85,13 +85,13 @@ class Shard:
     def _segment(self, kind: str, length: int) -> tuple[np.ndarray, int]:
         """This rank's part of a segment, and the segment's whole length. An MLP's segments have the given length."""
         if kind == QUERY:
-            return _widened(self.heads, self.head_width), self.all_heads * self.head_width
+            return _columns_of(self.heads, self.head_width), self.all_heads * self.head_width
         if kind == KEY:
-            return _widened(self.kv_heads, self.head_width), self.all_kv_heads * self.head_width
+            return _columns_of(self.kv_heads, self.head_width), self.all_kv_heads * self.head_width
         if kind == HEADS:
             return self.heads, self.all_heads
         if kind == MLP_PAIRS:
-            return _widened(self._part(length // 2), 2), length
+            return _columns_of(self._part(length // 2), 2), length
         return self._part(length), length
 
     def slice_of(self, parameter: str) -> Slice | None:
@@ -132,7 +132,7 @@ class Shard:
         return sum(math.prod(self.shape_of(name)) for name in self.model_spec.parameters if self.model_spec.holds(name))
 
 
-def _widened(units: np.ndarray, width: int) -> np.ndarray:
+def _columns_of(units: np.ndarray, width: int) -> np.ndarray:
     """From heads to their columns: with a width of 2, [3, -1] becomes [6, 7, -1, -1]."""
     columns = units[:, None] * width + np.arange(width)
     return np.where(units[:, None] == PADDING, PADDING, columns).ravel()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from neuron_po.model.describe.hf_model import blocks, skeleton
+from neuron_po.model.weights.files import take
 
 VOCABULARY = 64
 MOST_NUMBERS = 1 << 28
@@ -78,12 +79,14 @@ class Miniature:
         # Some models divide their scales by this, and the copy's scales are near 1.
         neutral = {"initializer_range": 1.0} if "initializer_range" in settings else {}
         self.config = config_class.from_dict(copy.deepcopy(settings | neutral))
+        # Its weights are drawn here, whatever the checkpoint's are.
+        vars(self.config).pop("quantization_config", None)
         self.model = skeleton(self.config).eval()
         named = list(self.model.named_parameters(remove_duplicate=False))
         largest = max(parameter.numel() for _, parameter in named)
         if largest > MOST_NUMBERS:
             raise ValueError("its sizes cannot be made small")
-        # Matrices are overlapping views of one draw, so a copy that stayed wide takes the memory of one layer.
+        # Matrices are overlapping views of one draw, so a copy that stayed large takes the memory of one layer.
         generator = torch.Generator().manual_seed(0)
         width = self.model.get_input_embeddings().embedding_dim
         pool = torch.randn(largest + len(named), generator=generator) / width**0.5
@@ -103,5 +106,5 @@ class Miniature:
         self.shapes = {name: list(tensor.shape) for name, tensor in self._tensors.items()}
 
     def read(self, name: str, dtype: torch.dtype, index: np.ndarray | None = None, dim: int = 0) -> Tensor:
-        """A copy runs on one rank, whose slices are whole."""
-        return self._tensors[name].to(dtype)
+        tensor = self._tensors[name]
+        return tensor.to(dtype) if index is None else take(tensor, dtype, index, dim)

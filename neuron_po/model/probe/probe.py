@@ -1,4 +1,4 @@
-"""Choose a model's treatment from its configuration: the cheapest under which a small copy scores as it should."""
+"""Choose a model's packing mode from its configuration: the cheapest under which a small copy scores as it should."""
 
 import math
 from collections.abc import Iterator
@@ -30,6 +30,11 @@ _ROW, _POSITIONS = 32, 24
 _NOT_TESTED = "its packed scores equal its plain ones, but its family is not among those that shard"
 
 _found: dict[str, PackingMode] = {}
+
+
+def with_packing_mode(model_spec: ModelSpec) -> ModelSpec:
+    model_spec.packing_mode = packing_mode_of(model_spec)
+    return model_spec
 
 
 def packing_mode_of(model_spec: ModelSpec) -> PackingMode:
@@ -111,10 +116,10 @@ class Trial:
             return known
 
         with self.miniature.model.get_output_embeddings().register_forward_hook(known_products):
-            of_tiny, of_huge = self._plain_logits(self.examples[0].prompt, np.array([8]))[0, :2].tolist()
-        scale = of_tiny / tiny
-        is_capped = of_huge < huge * scale / 2
-        return Logits(self._stated(scale), self._stated(of_huge) if is_capped else None)
+            from_tiny, from_huge = self._plain_logits(self.examples[0].prompt, np.array([8]))[0, :2].tolist()
+        scale = from_tiny / tiny
+        is_capped = from_huge < huge * scale / 2
+        return Logits(self._stated(scale), self._stated(from_huge) if is_capped else None)
 
     def _stated(self, measured: float) -> float:
         """The real configuration's own number for a factor. One that followed from the copy's sizes would be wrong."""
@@ -127,7 +132,7 @@ class Trial:
         raise self.model_spec.refusal("it changes its head's logits by more than a stated scale and a soft cap")
 
     def prepare(self, packing_mode: PackingMode) -> tuple[Network, DeviceBatch, np.ndarray]:
-        """The copy as the trainer would run it, the examples as a batch, and the places of their scored tokens."""
+        """The copy as the trainer would run it, the examples as a batch, and the indices of their scored tokens."""
         small = ModelSpec(self.model_spec.source, self.miniature.config, None, None, None, reward=False)
         small.packing_mode = packing_mode
         network = Network(small, Backend(Choice("cpu", "a probe", "float32")), self.miniature)

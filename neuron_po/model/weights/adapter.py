@@ -10,6 +10,7 @@ from torch import Tensor
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import read_json, write_json
+from neuron_po.model.describe.config import local_file
 from neuron_po.model.describe.model_spec import REWARD_HEAD, ModelSpec, rows_name
 from neuron_po.model.describe.peft_files import (
     ADAPTER_CONFIG,
@@ -19,7 +20,6 @@ from neuron_po.model.describe.peft_files import (
     is_base_weight,
     opened_tensors,
 )
-from neuron_po.model.weights.files import local_file
 from neuron_po.model.weights.weights import Weights
 
 ROWS_SAMPLED = 4096

@@ -108,12 +108,12 @@ class Saved4Bit:
         return replace(_in_shape(codes, scales.float(), self.block, levels, self.shape), dtype=self.dtype)
 
 
-def widen_mxfp4(pairs: Tensor, exponents: Tensor) -> Tensor:
+def dequantize_mxfp4(pairs: Tensor, exponents: Tensor) -> Tensor:
     """[experts, out, groups, 16] and [experts, out, groups] -> [experts, in, out], exact in bfloat16."""
     levels = torch.tensor(_MXFP4_LEVELS, dtype=torch.float32)
     experts, outputs, groups, width = pairs.shape
-    wide = torch.empty(experts, groups * width * 2, outputs, dtype=torch.bfloat16)
+    values = torch.empty(experts, groups * width * 2, outputs, dtype=torch.bfloat16)
     for expert in range(experts):
         codes = torch.stack([pairs[expert] & 15, pairs[expert] >> 4], -1).flatten(-2)
-        wide[expert] = torch.ldexp(levels[codes.int()], exponents[expert, ..., None].int() - 127).flatten(1).t()
-    return wide
+        values[expert] = torch.ldexp(levels[codes.int()], exponents[expert, ..., None].int() - 127).flatten(1).t()
+    return values

@@ -1,43 +1,31 @@
-"""A model's safetensors files, under the names that they hold. Tensors that were saved quantized are read wide."""
+"""A model's safetensors files, under the names that they hold. Tensors that were saved quantized are dequantized."""
 
 import re
 from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from neuron_po import console
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import read_json
-from neuron_po.model.weights.codes import Coded, Saved4Bit, widen_mxfp4
+from neuron_po.model.describe import config
+from neuron_po.model.describe.config import local_file
+from neuron_po.model.weights.codes import Coded, Saved4Bit, dequantize_mxfp4
 
-CONFIG, ONE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = config.CONFIG
+ONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _4BIT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
 _BESIDE_4BIT = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-
-
-def local_file(source: str, name: str, optional: bool = False, revision: str | None = None) -> Path | None:
-    """None if the folder or Hub repo has no such file. Asked for by name, since a mirror may not list a repo."""
-    if Path(source).is_absolute():
-        return Path(source) / name if (Path(source) / name).is_file() else None
-    try:
-        return Path(hf_hub_download(source, name, revision=revision))
-    except Exception as error:  # the Hub's HTTP client differs between versions
-        # Offline, a file that is not in the cache may or may not exist.
-        if isinstance(error, EntryNotFoundError) and (optional or not isinstance(error, LocalEntryNotFoundError)):
-            return None
-        raise Refused(f"model: {name} of {source} cannot be downloaded: {first_line(error)}") from None
 
 
 class Checkpoint:
     def __init__(self, source: str) -> None:
         self.source, self.files = source, _weight_files(source)
         self.shapes: dict[str, list[int]] = {}
-        """A quantized tensor has its wide shape here, and its scales are not listed."""
+        """A quantized tensor has its dequantized shape here, and its scales are not listed."""
         self._file_of: dict[str, Path] = {}
         for path in self.files:
             try:
@@ -89,7 +77,7 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         if name in self._in_mxfp4:
-            return widen_mxfp4(self._raw(f"{name}_blocks"), self._raw(f"{name}_scales"))
+            return dequantize_mxfp4(self._raw(f"{name}_blocks"), self._raw(f"{name}_scales"))
         return self.coded(name).dequantized() if self.is_coded(name) else self._raw(name)
 
     def read(self, name: str, dtype: torch.dtype, index: np.ndarray, dim: int) -> Tensor:
@@ -108,9 +96,9 @@ def take(tensor: Tensor, dtype: torch.dtype, index: np.ndarray, dim: int) -> Ten
 def _copy_runs(stored: Tensor, shape: list[int], dtype: torch.dtype, index: np.ndarray, dim: int) -> Tensor:
     dim %= len(shape)
     result = torch.zeros([*shape[:dim], len(index), *shape[dim + 1 :]], dtype=dtype)
-    places = np.flatnonzero((index >= 0) & (index < shape[dim]))
-    breaks = np.flatnonzero((np.diff(places) != 1) | (np.diff(index[places]) != 1)) + 1
-    for run in np.split(places, breaks) if len(places) else []:
+    present = np.flatnonzero((index >= 0) & (index < shape[dim]))
+    breaks = np.flatnonzero((np.diff(present) != 1) | (np.diff(index[present]) != 1)) + 1
+    for run in np.split(present, breaks) if len(present) else []:
         wanted = (slice(None),) * dim + (slice(int(index[run[0]]), int(index[run[-1]]) + 1),)
         result.narrow(dim, int(run[0]), len(run)).copy_(stored[wanted])
     return result

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from neuron_po.model.describe.config_compat import TIED
 from neuron_po.model.describe.families import text_config
 from neuron_po.model.describe.hf_model import skeleton
 from neuron_po.model.describe.peft_files import STORED_HEADS
-from neuron_po.model.weights.codes import Coded
+from neuron_po.model.describe.quantization import Quantization
+from neuron_po.model.weights.codes import Coded, to_int8, to_nf4
 from neuron_po.model.weights.conversion import Tensors, conversions
 from neuron_po.model.weights.files import INDEX, ONE_FILE, Checkpoint, take
 
@@ -42,8 +44,8 @@ class Weights:
         self._embedding, self._head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
         self._ties_head = any(getattr(part, TIED, False) for part in (model.config, text_config(model.config)))
         self._ties = self._tied_names(model)
-        self._unused = self._without_place(model)
-        self._conversion_of = {name: place for place, made in enumerate(self.conversions) for name in made.shapes}
+        self._unused = self._unused_tensors(model)
+        self._conversion_of = {name: number for number, made in enumerate(self.conversions) for name in made.shapes}
         # A layer's experts may come out of two stored tensors in turn.
         self._split = functools.lru_cache(2)(self._converted)
 
@@ -57,7 +59,7 @@ class Weights:
             groups[model.get_input_embeddings().weight].append(self._head)
         return [names for names in groups.values() if len(names) > 1]
 
-    def _without_place(self, model: Any) -> list[str]:
+    def _unused_tensors(self, model: Any) -> list[str]:
         """A classifier's head is left to the reward model, which may want it."""
         known = {*model.state_dict(), *(name for name, _ in model.named_buffers())}
         expected = "|".join([*_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())])
@@ -93,14 +95,14 @@ class Weights:
                 "transformers 4 and 5 read that differently. Set tie_word_embeddings to false there."
             )
 
-    def _converted(self, place: int) -> Tensors:
-        return self.conversions[place].load(self.checkpoint.tensor)
+    def _converted(self, number: int) -> Tensors:
+        return self.conversions[number].load(self.checkpoint.tensor)
 
     def tensor(self, name: str) -> Tensor:
         """Whole, in the precision that it was saved in. Not to be changed in place."""
         name = self._present(name)
-        place = self._conversion_of[name]
-        return (self._split if len(self.conversions[place].shapes) > 1 else self._converted)(place)[name]
+        number = self._conversion_of[name]
+        return (self._split if len(self.conversions[number].shapes) > 1 else self._converted)(number)[name]
 
     def read(self, name: str, dtype: torch.dtype, index: np.ndarray | None = None, dim: int = 0) -> Tensor:
         """The entries `index` along `dim`; zeros where it is -1 or past the end."""
@@ -111,12 +113,25 @@ class Weights:
             return take(self.tensor(name), dtype, index, dim)
         return self.checkpoint.read(conversion.stored[0], dtype, index, dim)
 
-    def coded(self, name: str) -> Coded | None:
-        """The codes and scales that bitsandbytes saved for it, if it did."""
+    def coded(self, name: str, quantization: Quantization) -> Coded:
+        if quantization.saved:
+            return replace(self._saved_codes(name), dtype=quantization.dtype)
+        weight = self.tensor(name).t() if name in quantization.transposed else self.tensor(name)
+        return to_int8(weight) if quantization.kind == "int8" else to_nf4(weight)
+
+    def dequantized(self, name: str, quantization: Quantization) -> Tensor:
+        """The weight that is trained against, in the stock model's layout."""
+        weight = self.coded(name, quantization).dequantized()
+        return weight.t().contiguous() if name in quantization.transposed else weight
+
+    def _saved_codes(self, name: str) -> Coded:
         name = self._present(name)
         conversion = self.conversions[self._conversion_of[name]]
         if not all(map(self.checkpoint.is_coded, conversion.stored)):
-            return None
+            raise Refused(
+                f"model: {self.source} holds {name} in full, and its config.json says that it is quantized. "
+                "List its layer there under llm_int8_skip_modules."
+            )
         parts = {stored: self.checkpoint.coded(stored) for stored in conversion.stored}
         codes = conversion.load(lambda stored: parts[stored].codes)[name]
         scales = conversion.load(lambda stored: parts[stored].scales)[name]
