@@ -8,17 +8,15 @@ from neuron_po import console
 from neuron_po.commands.arguments import (
     FOR_TRAINING,
     READING_KEYS,
-    PathLike,
-    RunLike,
     launch_alone,
     overrides_columns,
     read_rows,
     rows_file,
-    run_path,
     session,
 )
 from neuron_po.errors import Refused
 from neuron_po.job import Overrides
+from neuron_po.learner.locations import PathLike, RunLike, run_path
 
 if TYPE_CHECKING:
     from neuron_po.learner.data import DataSource
