@@ -7,17 +7,13 @@ from typing import Any
 
 from neuron_po.commands.arguments import (
     READING_KEYS,
-    PathLike,
     Row,
-    RunLike,
     checked_sampling,
     launch_alone,
     local_output,
-    location,
     overrides_columns,
     read_rows,
     require_counts,
-    run_path,
     session,
 )
 from neuron_po.commands.rank import open_reward_run, rank_into
@@ -25,6 +21,7 @@ from neuron_po.errors import Refused
 from neuron_po.files import output_file
 from neuron_po.job import Overrides, overridden_keys
 from neuron_po.job.overrides import assignments, flatten
+from neuron_po.learner.locations import PathLike, RunLike, location, run_path
 from neuron_po.reports.differences import distinct_names
 from neuron_po.runs.inputs import require_safe_output
 

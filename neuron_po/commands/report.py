@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from neuron_po.commands.arguments import PathLike, RunLike, local_output, location, run_path
+from neuron_po.commands.arguments import local_output
 from neuron_po.files import output_file
+from neuron_po.learner.locations import PathLike, RunLike, location, run_path
 from neuron_po.reports.differences import distinct_names
 from neuron_po.runs.folder import REPORT
 from neuron_po.runs.inputs import require_safe_output

@@ -10,6 +10,7 @@ import numpy as np
 from neuron_po import console
 from neuron_po.data.examples import unmarked
 from neuron_po.engine.loss import LossContext, StepLoss
+from neuron_po.engine.programs import LOGP, SCORE
 from neuron_po.errors import Refused, first_line
 from neuron_po.evaluation import judge
 from neuron_po.evaluation.figures import Scored, figures_of
@@ -18,7 +19,6 @@ from neuron_po.evaluation.scores import evaluate_scores
 from neuron_po.evaluation.sets import DataSet, EvaluatedRun, Reading
 from neuron_po.evaluation.verdicts import Measured, Report, compare, favoured_length, summarise
 from neuron_po.generation.answers import Policy
-from neuron_po.learner.passes import LOGP, SCORE
 from neuron_po.reports.differences import differing_settings
 
 WORST_SHOWN, SHOWN_TOKENS, ROWS_NAMED = 5, 300, 10
@@ -143,7 +143,9 @@ def _scored(entrant: EvaluatedRun, reading: Reading, by_model: dict[str, dict[st
     reference = by_model.get("reference", start)
     scores = reference["sums"][..., SCORE] * objective.needs_reference
     baseline = trained["mismatched"] - reference["mismatched"]
-    loss = StepLoss(objective, LossContext.of(reading.examples, reading.numbers, scores, trained["tokens"], baseline))
+    examples, numbers, tokens = reading.examples, reading.numbers, np.maximum(trained["tokens"], 1)
+    per_example = examples.values[numbers, None], examples.weights[numbers, None], baseline[:, None]
+    loss = StepLoss(objective, LossContext(scores, tokens, examples.ranks[numbers, : tokens.shape[1]], *per_example))
     rows = reading.examples.rows[reading.numbers]
     return Scored(
         rows, loss.answers(trained["sums"]), loss.hyper, start["sums"][..., LOGP], reference["sums"][..., LOGP]

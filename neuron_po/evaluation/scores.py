@@ -16,6 +16,7 @@ from neuron_po.job import Job
 from neuron_po.learner.data import DataSource, asking_as_trained, limits_of
 from neuron_po.learner.graphs import Graphs
 from neuron_po.learner.loading import Model
+from neuron_po.learner.minibatch import Minibatch
 from neuron_po.learner.passes import Passes
 from neuron_po.learner.trained import for_device
 from neuron_po.planning.setup import Setup
@@ -37,15 +38,15 @@ def evaluate_scores(job: Job, ranks: Ranks, run: str, sets: list[dict[str, Any]]
     scores = {}
     with Graphs(setup, ranks).device() as backend:
         if setup.reference:
-            passes = _reference(stored, setup, ranks).load(setup, backend, ranks, trains=False)
-            scores["reference"] = [_score(passes, examples, "the reference") for examples in loaded]
+            reference = _reference(stored, setup, ranks)
+            passes = reference.load(setup, backend, ranks, trains=False)
+            scores["reference"] = [_score(passes, reference.start, examples, "the reference") for examples in loaded]
             del passes
             gc.collect()
         passes = trained.load(setup, backend, ranks, trains=False)
-        scores["trained"] = [_score(passes, examples, "the run") for examples in loaded]
+        scores["trained"] = [_score(passes, trained.start, examples, "the run") for examples in loaded]
         if not job.objective.is_reward_model:
-            passes.engine.load(start.start)
-            scores["start"] = [_score(passes, examples, "its start") for examples in loaded]
+            scores["start"] = [_score(passes, start.start, examples, "its start") for examples in loaded]
     return scores
 
 
@@ -68,20 +69,23 @@ def _reference(run: StoredRun, setup: Setup, ranks: Ranks) -> Model:
     return model
 
 
-def _score(passes: Passes, examples: Examples, whose: str) -> dict[str, Any]:
-    scored, tokens = passes.score_all(examples, examples.eval, f"Scoring under {whose}")
+def _score(passes: Passes, adapter: Any, examples: Examples, whose: str) -> dict[str, Any]:
+    state, listed = passes.engine.load(adapter), [examples[number] for number in examples.eval.tolist()]
+    scored, tokens = passes.score_all(state, listed, f"Scoring under {whose}"), passes.scored_tokens(listed)
     if len(broken := examples.rows[examples.eval[~np.isfinite(scored.sums).all((1, 2))]]):
         raise RunFailed(
             f"Under {whose}, the scores of rows {sorted(set(broken.tolist()))[:ROWS_NAMED]} are not finite. "
             "Check the model's and the adapter's weights, or set precision=float32."
         )
-    return {"sums": scored.sums.tolist(), "tokens": tokens.tolist(), "mismatched": _mismatched(passes, examples)}
+    return {"sums": scored.sums.tolist(), "tokens": tokens.tolist(), "mismatched": _mismatched(passes, state, examples)}
 
 
-def _mismatched(passes: Passes, examples: Examples) -> list[float]:
+def _mismatched(passes: Passes, state: Any, examples: Examples) -> list[float]:
     """For each example, the mean score of its step's prompts with one another's answers, as training takes it."""
     means = []
     for step in Schedule(examples).evaluation():
-        mean = 0.0 if step.partners is None else float(passes.score_mismatched(examples, step).mean())
+        mean = 0.0
+        for mismatched in Minibatch.of(examples, [step]).mismatched:
+            mean = float(passes.score(state, passes.prepare(mismatched)).sums[:, 0, 0].mean())
         means += [mean] * len(step.examples)
     return means
