@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from neuron_po.reports.rollouts import length_reward_correlation
 from neuron_po.runs.view import ACCURACIES, RunView, eval_accuracy
 
 FALLEN_SHARE = 0.25
@@ -14,6 +15,7 @@ LEAST_TRAVEL = 1e-7
 FEWEST_TELLING_STEPS = 4
 LENGTH_CORRELATION, LEAST_HELD_OUT = 0.85, 10
 STUCK_REWARD = -1.0
+EQUAL_GROUPS, CUT_OFF_SHARE, COLLAPSED_ENTROPY = 0.9, 0.5, 0.2
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,12 @@ class Finding:
 
 
 def findings(run: RunView) -> list[Finding]:
-    found = [
-        _both_falling(run),
-        _held_out_loss_rose(run) or _nothing_learned(run),
-        _follows_length(run),
-        _baseline_stuck(run),
-    ]
+    if run.job.reward:
+        # Each step has new answers, so its loss need not fall.
+        found = [_rewards_are_equal(run), _cut_off(run), _entropy_collapsed(run), _reward_follows_length(run)]
+    else:
+        loss = _held_out_loss_rose(run) or _nothing_learned(run)
+        found = [_both_falling(run), loss, _follows_length(run), _baseline_stuck(run)]
     return [finding for finding in found if finding]
 
 
@@ -60,7 +62,7 @@ def _both_falling(run: RunView) -> Finding | None:
     return Finding(
         "Both log-probabilities are falling",
         f"Chosen answers fell from {-before:.1f} under the reference to {-before - fall:.1f}, and rejected ones fell "
-        "too. The model is moving to text that is in neither.",
+        "too. The model now prefers other text to both.",
         f"Lower train.learning_rate{_or(objective.remedy_for_falling_logps)}, or raise loss.beta.",
         is_damage=True,
     )
@@ -157,7 +159,59 @@ def _baseline_stuck(run: RunView) -> Finding | None:
         return None
     return Finding(
         "KTO's baseline is stuck at zero",
-        f"Before its clamp it is {_late(raw):.1f}: even unrelated answers keep losing probability, "
-        "so it holds nothing back.",
+        f"The KL estimate is {_late(raw):.1f} before it is clamped to zero: even unrelated answers keep losing "
+        "probability, and the loss does not resist that.",
         "Lower train.learning_rate or loss.undesirable_weight. A baseline that is only a little below zero is normal.",
+    )
+
+
+def _rewards_are_equal(run: RunView) -> Finding | None:
+    shares = run.values("frac_reward_zero_std")
+    # Only late in a run, it is what success looks like.
+    if not shares or fmean(shares) < EQUAL_GROUPS:
+        return None
+    return Finding(
+        "The answers to a prompt all get the same reward",
+        f"That holds for {fmean(shares):.0%} of prompts, at a mean reward of {fmean(run.values('reward')):.3g}. The "
+        "model learns only from answers that differ.",
+        "Give partial credit, use prompts that the model sometimes gets right and sometimes wrong, or raise "
+        "rollout.n or rollout.temperature.",
+    )
+
+
+def _cut_off(run: RunView) -> Finding | None:
+    shares = run.values("completions/clipped_ratio")
+    if not shares or _late(shares) <= CUT_OFF_SHARE:
+        return None
+    return Finding(
+        "Most answers are cut off",
+        f"Late in the run, {_late(shares):.0%} reach the limit of {run.job.sampling.max_new_tokens} tokens, so the "
+        "reward sees unfinished text.",
+        "Raise rollout.max_new_tokens, set rollout.stop, or ask for short answers in the prompt.",
+    )
+
+
+def _entropy_collapsed(run: RunView) -> Finding | None:
+    entropies = run.values("entropy")
+    if len(entropies) < 2 or _late(entropies) >= COLLAPSED_ENTROPY * _late(entropies[::-1]):
+        return None
+    return Finding(
+        "The entropy collapsed",
+        f"It fell from {_late(entropies[::-1]):.2f} to {_late(entropies):.2f} per token, so the model hardly tries "
+        "other answers any more.",
+        "Unless the reward is as high as you need, lower train.learning_rate"
+        + _or("raise loss.beta" if run.job.objective.reads("beta") else "raise rollout.temperature")
+        + ".",
+    )
+
+
+def _reward_follows_length(run: RunView) -> Finding | None:
+    correlation = length_reward_correlation(run.insights, LEAST_HELD_OUT)
+    if abs(correlation) < LENGTH_CORRELATION:
+        return None
+    return Finding(
+        "The reward only follows length",
+        f"Among the answers to a prompt, reward and length correlate at {correlation:.2f}: the model is taught to "
+        f"write {'more' if correlation > 0 else 'less'}.",
+        "Unless you want that, add a reward that checks the content, or one that offsets length.",
     )

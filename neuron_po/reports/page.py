@@ -15,15 +15,20 @@ from neuron_po.runs.view import RunView
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 CHARTS = {
+    "Reward": ("reward",),
+    "Answer length (tokens)": ("completions/mean_length",),
+    "Share of answers cut off": ("completions/clipped_ratio",),
+    "Share of prompts whose answers all score alike": ("frac_reward_zero_std",),
     "Loss": ("loss",),
-    "Rewards": ("rewards/chosen", "rewards/rejected", "min_reward", "mean_reward", "max_reward"),
-    "Margin": ("rewards/margins", "margin"),
+    "Rewards of the training answers": ("rewards/chosen", "rewards/rejected", "min_reward", "mean_reward", "max_reward"),
+    "Margin of chosen over rejected": ("rewards/margins", "margin"),
     "Accuracy": ("rewards/accuracies", "accuracy"),
     "Token accuracy": ("mean_token_accuracy",),
     "Log-probabilities": ("logps/chosen", "logps/rejected"),
-    "KTO's baseline": ("kl", "kl_unclamped"),
+    "Entropy per token": ("entropy",),
+    "KL from the reference": ("kl", "kl_unclamped"),
     "Gradient norm": ("grad_norm",),
-    "Throughput (examples a second)": ("throughput",),
+    "Examples per second": ("throughput",),
 }
 PHASES = {
     "load": "loading",
@@ -80,7 +85,7 @@ def _charts(runs: list[RunView]) -> list[dict[str, Any]]:
         )
     charts += [
         {"title": "Where the time went", "axis": "seconds", "data": times},
-        {"title": "Example lengths", "axis": "tokens, after cutting", "data": lengths},
+        {"title": "Example lengths", "axis": "tokens", "data": lengths},
     ]
     return [chart for chart in charts if chart["data"]]
 

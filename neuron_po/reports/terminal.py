@@ -10,13 +10,15 @@ from neuron_po.reports.findings import findings
 from neuron_po.runs.view import RunView, eval_accuracy
 
 _LOGGED = {
+    "reward": "reward",
+    "completions/mean_length": "length",
     "loss": "loss",
     "rewards/accuracies": "accuracy",
     "accuracy": "accuracy",
     "rewards/margins": "margin",
     "margin": "margin",
     "mean_token_accuracy": "token accuracy",
-    "kl": "baseline",
+    "kl": "KL",
     "grad_norm": "gradient",
     "learning_rate": "rate",
 }
@@ -41,7 +43,8 @@ def run_lines(about: dict[str, Any]) -> dict[str, str]:
 def steps_line(about: dict[str, Any]) -> str:
     rows, tokens = about["shape"]
     return (
-        f"{about['steps']} of {about['batch_size']} examples; {about['batches']} batches of [{rows},{tokens}] an epoch"
+        f"{about['steps']}, with {about['batch_size']} examples in each; an epoch has {about['batches']} batches of "
+        f"[{rows},{tokens}]"
     )
 
 
@@ -60,12 +63,17 @@ def header(about: dict[str, Any]) -> None:
 
 
 def log_line(entry: dict[str, Any], steps: int) -> None:
-    prefix = "eval_" if "eval_loss" in entry else ""
+    prefix = "eval_" if any(name.startswith("eval_") for name in entry) else ""
     shown = {label: entry[prefix + name] for name, label in _LOGGED.items() if prefix + name in entry}
     if "margin" in shown:
         shown.pop("token accuracy", None)
     values = "  ".join(f"{label} {value:.4g}" for label, value in shown.items())
     console.say(f"{'eval' if prefix else 'step'} {entry['step']:>{len(str(steps))}}/{steps}  {values}")
+
+
+def _held_out_reward_line(run: RunView) -> str:
+    line = f"Held-out reward: {run.latest()['eval_reward']:.4g}, on {run.insights['data']['eval_examples']} prompts."
+    return line + (f" Before training: {run.start['eval_reward']:.4g}." if "eval_reward" in run.start else "")
 
 
 def _held_out_line(run: RunView) -> str:
@@ -96,9 +104,11 @@ def summary(folder: Path) -> None:
     early = " (stopped early)" * (latest["step"] < run.state["max_steps"])
     lines = [
         f"Trained {latest['step']} steps{early} in {latest['train_runtime']:.0f} s, "
-        f"{latest['train_samples_per_second']:.2f} examples a second."
+        f"{latest['train_samples_per_second']:.2f} examples per second."
     ]
-    if "eval_loss" in latest:
+    if "eval_reward" in latest:
+        lines.append(_held_out_reward_line(run))
+    elif "eval_loss" in latest:
         lines.append(_held_out_line(run))
     lines += [f"{label}: {text}" for label, text in cost_lines(run).items()]
     places = {"Adapter": "adapter", "Merged model": "merged", "Report": "report.html"}

@@ -1,5 +1,6 @@
 """Each finding rests on what it claims, and an overlay says what it cannot show. The logs are written by hand."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from neuron_po import load_job
 from neuron_po.reports import page
 from neuron_po.reports.differences import cautions, differing_settings, distinct_names
 from neuron_po.reports.findings import findings
+from neuron_po.reports.rollouts import note_rollouts
 from neuron_po.runs.view import RunView
 
 TIED = {"eval_loss": 0.6931, "eval_rewards/accuracies": 0.3125, "eval_rewards/margins": -1.2e-8}
@@ -103,3 +105,42 @@ def test_runs_of_one_name_are_told_apart():
     assert distinct_names([Path("/runs/a"), Path("/other/b")]) == ["a", "b"]
     assert distinct_names([Path("/runs/a/out"), Path("/runs/b/out")]) == ["a/out", "b/out"]
     assert distinct_names([Path("/runs/a"), Path("/runs/a")]) == ["a", "a (2)"]
+
+
+def on_policy(groups=(), **curves):
+    run = view([0.0] * 8, "reward=check.py:is_right")
+    sound = {"reward": 0.5, "frac_reward_zero_std": 0.3, "completions/clipped_ratio": 0.1, "entropy": 1.0}
+    for place, entry in enumerate(run.state["log_history"]):
+        entry |= sound | {"completions/mean_length": 9} | {name: values[place] for name, values in curves.items()}
+        note_rollouts(run.insights, entry["step"], [one | {"prompt": f"step {entry['step']}"} for one in groups])
+    return run
+
+
+def group(lengths, scores):
+    texts = [f"<answer {score}>" for score in scores]
+    return {"token_ids": [[1] * n for n in lengths], "scores": scores, "responses": texts, "finish_reasons": texts}
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (on_policy(), None),
+        (on_policy(frac_reward_zero_std=[0.2] * 4 + [1] * 4), None),
+        (on_policy(frac_reward_zero_std=[1] * 8), "The answers to a prompt all get the same reward"),
+        (on_policy(**{"completions/clipped_ratio": [0.9] * 4 + [0] * 4}), None),
+        (on_policy(**{"completions/clipped_ratio": [0] * 4 + [0.9] * 4}), "Most answers are cut off"),
+        (on_policy(entropy=[1] * 4 + [0.1] * 4), "The entropy collapsed"),
+        (on_policy([group([2, 5, 9, 4], [0.2, 0.5, 0.8, None])] * 2), "The reward only follows length"),
+        # Hard prompts get long answers and low rewards, which is no fault of the reward.
+        (on_policy([group([2, 3, 4], [9, 10, 9]), group([50, 51, 52], [0, 1, 0])]), None),
+    ],
+)
+def test_an_on_policy_finding_is_made_only_on_its_evidence(run, expected):
+    assert [finding.title for finding in findings(run)] == ([expected] if expected else [])
+
+
+def test_an_on_policy_report_has_its_curves_and_answers_of_the_first_and_last_step():
+    html = page.render([on_policy([group([2, 3], [0, 1])])])
+    titles = ("Reward", "Answer length (tokens)", "Share of answers cut off", "Entropy per token")
+    assert all(f"<h3>{title}</h3>" in html for title in titles)
+    assert re.findall(r"<pre>step (\d)", html) == ["1", "8"] and "Reward 1</p><pre>&lt;answer 1&gt;" in html
