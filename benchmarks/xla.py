@@ -24,8 +24,8 @@ from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
 from neuron_po.learner.launch import claim_process
 from neuron_po.learner.passes import Passes
+from neuron_po.planning.advice import advice
 from neuron_po.planning.setup import Setup, prepare
-from neuron_po.planning.workload import advice
 
 MOST_PAIRS = 512
 # Tracing costs the same at any width, and a narrow model keeps the plugin's own work out of the way.
@@ -51,7 +51,7 @@ class Planner:
 
     def setup(self, *overrides: str) -> Setup:
         job = neuron_po.load_job(self.path, [*self.overrides, f"train.batch_size={self.batch}", *overrides])
-        return prepare(job, planning=True, chat=self.shipped.renderer)
+        return prepare(job, planning=True, renderer=self.shipped.renderer)
 
     def advised_shape(self) -> list[str]:
         """The job's row, doubled until it cuts no example; then `plan`'s advice, if that is a shape."""

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from neuron_po.commands.arguments import RunLike, held_out_split, run_path
+from neuron_po.commands.arguments import held_out_split
 from neuron_po.errors import Refused
 from neuron_po.job import JobLike, Overrides, load_job
 from neuron_po.job.schema import MAX_BATCH_TOKENS
+from neuron_po.learner.locations import RunLike, run_path
 from neuron_po.learner.process import as_guest
-from neuron_po.reports.cost import Spent
+from neuron_po.planning.spent import Spent
 from neuron_po.runs.folder import run_folder_of
 from neuron_po.runs.s3.fetching import local_inputs
 from neuron_po.runs.view import RunView
@@ -74,6 +75,7 @@ def _sizes(examples: Any, prompt: Any, answer: Any, held_out: Any) -> tuple[int,
 
 def _measured(run: RunLike) -> Spent:
     folder = run_folder_of(run_path(run))
-    if (spent := Spent.of(RunView.read(folder))) is None:
-        raise Refused(f"--calibrate: {folder} is from a release that did not count its work. Time a new short run.")
+    view = RunView.read(folder)
+    if (spent := Spent.of(view.insights, view.state)) is None:
+        raise Refused(f"--calibrate: {folder} has taken no step, or did not count its work. Time a new short run.")
     return spent

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, cast
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from neuron_po.backends.hardware import CHIPS, find_chip, instance_workers
+from neuron_po.backends.layout import worlds
 from neuron_po.backends.selection import choose_backend
 from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.schedule import Schedule
@@ -18,15 +20,17 @@ from neuron_po.job import Job, load_job
 from neuron_po.job.schema import MAX_BATCH_TOKENS
 from neuron_po.model.describe.config import load_config
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.probe.probe import with_packing_mode
+from neuron_po.planning.cost import Cost
+from neuron_po.planning.demand import Demand
+from neuron_po.planning.layout import most_sharded, quantized
 from neuron_po.planning.prices import price_list
 from neuron_po.planning.setup import Setup, prepare
-from neuron_po.planning.shapes import Needs, cheapest, with_format
-from neuron_po.planning.summary import require_trainable
-from neuron_po.planning.work import Demand, count
-from neuron_po.reports.cost import Spent
+from neuron_po.planning.shapes import Needs, fastest, fitted, holding
+from neuron_po.planning.spent import Spent
+from neuron_po.planning.summary import require_sound
+from neuron_po.planning.work import Work, count_work, least_seconds
 
-# Shapes are compared on so many examples.
-EXAMPLES_FOR_SHAPES = 256
 # How far from its own rate a like run may be.
 MEASURED_SPREAD = 1.15
 
@@ -75,11 +79,11 @@ def estimate(
     return {
         "model": job.model,
         "steps": subject.demand.steps,
-        "options": sorted(options, key=lambda option: (option["dollars"], option["hours"])),
+        "options": sorted(options, key=lambda option: (sum(option["total_dollars"]), option["total_hours"])),
         "does_not_fit": unfit,
         "rate": {
             "measured": measured is not None,
-            "share_of_peak": [measured.share_of_peak] * 2 if measured else list(listed.share_of_peak),
+            "share_of_peak": [measured.share_of_rates] * 2 if measured else list(listed.share_of_peak),
             "source": "the run that --calibrate names" if measured else listed.share_of_peak_source,
         },
         "prices_date": listed.prices_date,
@@ -117,7 +121,7 @@ def _machines(job: Job, measured: Spent | None) -> dict[str, list[str]]:
 
 def _off(job: Job, backend: str, *keys: str) -> list[str]:
     """Overrides that reset `keys`, and whatever `backend` would refuse."""
-    defaults = {"target": "auto", "compiler_flags": [], "replay": False, "compile": "auto"}
+    defaults = {"target": "auto", "compiler_flags": [], "replay": "auto", "compile": "auto"}
     refused = "compile" if backend == "xla" else "replay"
     reset = [key for key in keys if getattr(job, key) != defaults[key]] + [refused] * (getattr(job, refused) is True)
     return [f"{key}={str(defaults[key]).lower()}" for key in reset]
@@ -138,13 +142,14 @@ def _hourly(given: Mapping[str, float] | float, names: list[str]) -> dict[str, f
 def _from_data(job: Job, train_dataset: Any, eval_dataset: Any) -> _Subject:
     setup = prepare(job, planning=True, layout=Layout())
     examples = setup.load_examples(train_dataset, eval_dataset)
-    require_trainable(setup, examples)
+    require_sound(setup, examples)
+    setup = setup.with_answers(examples.most_answers)
     schedule = Schedule(examples)
     cut, notes = int(examples.was_cut.sum()), []
     if cut:
         notes.append(f"{cut} examples are too long for the job, and count as it cuts or drops them. See `plan`.")
-    demands = Demand.of_data(schedule), Demand.of_data(schedule, EXAMPLES_FOR_SHAPES)
-    return _Subject(setup, *demands, Needs(examples.longest_row(), cut > 0), notes)
+    demands = Demand.of_data(schedule), Demand.for_comparing(schedule)
+    return _Subject(setup, *demands, Needs.of(setup, examples), notes)
 
 
 def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
@@ -152,8 +157,9 @@ def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
     setup = prepare(job.model_copy(update={"reference": None}), planning=True, renderer=no_tokenizer, layout=Layout())
     if job.reference:
         model = job.reference.model or job.model
-        setup.reference = ModelSpec(model, load_config(model), None, None, None, False, job.quantization)
-        setup.sizer = replace(setup.sizer, reference=setup.reference)
+        setup.reference = with_packing_mode(
+            ModelSpec(model, load_config(model), None, None, None, False, job.quantization)
+        )
     limits = LengthLimits.of(job, MAX_BATCH_TOKENS, setup.model_spec.longest_sequence, setup.format.kind)
     prompts, answers = limits.fit(np.array([sizes.prompt_tokens]), np.full((1, job.answers), sizes.answer_tokens))
     prompt, lengths = int(prompts[0]), answers[0].tolist()
@@ -167,49 +173,71 @@ def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
     elif sizes.eval_examples is None and job.dataset.eval:
         notes.append("Evaluation is not counted. Give the size of dataset.eval with --eval-examples.")
     demand = Demand.of_sizes(job, train, held_out, prompt, lengths)
-    return _Subject(setup, demand, demand, Needs(int(limits.needed(prompts, answers)[0]), cuts=False), notes)
+    return _Subject(setup, demand, demand, Needs(int(limits.needed(prompts, answers)[0])), notes)
 
 
 def _place(subject: _Subject, job: Job, keeps_shape: bool) -> Setup:
-    choice = choose_backend(job, planning=True)
+    """The job's own shape if it names one that fits; otherwise the fastest. Refused if none fits."""
+    choice, needs = choose_backend(job, planning=True), subject.needs
     if choice.chip and job.world_size == "auto":
         job = job.model_copy(update={"world_size": instance_workers(job.target)})
-    setup = replace(subject.setup, job=job, choice=choice, sizer=replace(subject.setup.sizer, choice=choice))
-    if choice.chip:
-        return cheapest(setup, subject.needs, subject.sample, keeps_shape)
-    # On the measured run's own machine the job stays as it is, with room for its examples.
-    world, format = cast(int, job.world_size), setup.format
-    rows = max(math.ceil((subject.needs.longest + format.spare_tokens) / format.tokens), format.context_rows)
-    setup.layout = Layout(world, world, cast(int, job.tensor_parallel_size))
-    return with_format(setup, replace(format, context_rows=rows), job.train.gradient_checkpointing)
+    (world,) = worlds(job, choice)
+    job = job.model_copy(update={"dataset": subject.setup.job.dataset})
+    setup = replace(subject.setup, job=job, choice=choice, layout=world)
+    setup.layout = most_sharded(setup).layout
+    if not choice.chip:
+        # On the measured run's own machine the job stays as it is, with room for its examples.
+        return setup.with_rows(setup.format.tokens, needs.longest, setup.format.rows)
+    own = setup.format
+    can_keep = own.example_tokens >= needs.longest and not (own.context_rows > 1 and setup.cannot_chain_rows)
+    if found := (keeps_shape and can_keep and fitted(setup)) or fastest(setup, needs, subject.sample):
+        return found
+    smallest = holding(setup, needs)[0].with_train(gradient_checkpointing=True)
+    words = f"That is with rows of {smallest.format.tokens} tokens and gradient checkpointing."
+    fits = "".join(f" It would fit with {found[-1]}." for found in islice(quantized(smallest), 1))
+    raise Refused(f"{smallest.problem} {words}{fits}")
 
 
 def _option(
     name: str, overrides: list[str], setup: Setup, demand: Demand, hourly: float, measured: Spent | None
 ) -> dict[str, Any]:
-    listed, choice, layout = price_list(), setup.choice, setup.layout
-    flops, nodes = count(setup, demand), layout.world // layout.per_node
-    peak = choice.chip and listed.peak(choice.chip, choice.precision, layout.world)
-    if measured:
-        rate = peak * measured.share_of_peak if peak and measured.share_of_peak else measured.rate
-        rates = [rate * MEASURED_SPREAD, rate / MEASURED_SPREAD]
-    else:
-        rates = [cast(float, peak) * share for share in reversed(listed.share_of_peak)]
-    hours = [flops.total / rate / 3600 for rate in rates]
-    compile_hours = [minutes / 60 if choice.chip else 0.0 for minutes in listed.compile_minutes]
+    work, nodes = count_work(setup, demand), setup.layout.world // setup.layout.per_node
+    total = sum(work.values(), Cost())
+    hours = {"": _training_hours(setup, work, measured), "compile_": [0.0, 0.0], "load_": [0.0, 0.0]}
+    if setup.choice.chip:
+        hours |= {"compile_": [minutes / 60 for minutes in price_list().compile_minutes], "load_": _load_hours(setup)}
+    hours["total_"] = [sum(bounds) for bounds in zip(*hours.values(), strict=True)]
     return {
         "instance": name,
         "nodes": nodes,
         "overrides": overrides,
         "memory": asdict(setup.memory) | {"total": setup.memory.total},
-        "flops": flops.total,
-        "flops_by_phase": asdict(flops),
-        "hours": hours,
-        "dollars": [nodes * hourly * each for each in hours],
-        "compile_hours": compile_hours,
-        "compile_dollars": [nodes * hourly * each for each in compile_hours],
+        "flops": total.flops,
+        "flops_by_phase": {phase: cost.flops for phase, cost in work.items()},
+        "seconds_by_engine": setup.rates and setup.rates.seconds(total),
+        **{f"{part}hours": bounds for part, bounds in hours.items()},
+        **{f"{part}dollars": [nodes * hourly * bound for bound in bounds] for part, bounds in hours.items()},
         "dollars_an_hour": hourly,
     }
+
+
+def _training_hours(setup: Setup, work: Work, measured: Spent | None) -> list[float]:
+    """The least time, over the share of the documented rates that a real run reaches."""
+    rates = setup.rates
+    least = sum(least_seconds(work, rates).values()) if rates else 0.0
+    if measured is None:
+        return [least / share / 3600 for share in reversed(price_list().share_of_peak)]
+    share = measured.share_of_rates
+    seconds = least / share if share else sum(cost.flops for cost in work.values()) / measured.rate
+    return [seconds / MEASURED_SPREAD / 3600, seconds * MEASURED_SPREAD / 3600]
+
+
+def _load_hours(setup: Setup) -> list[float]:
+    """Checkpoints are taken to be in bfloat16."""
+    listed = price_list()
+    size = sum(2 * math.prod(shape) for model in setup.models for shape in model.stored_shapes().values())
+    bounds = zip(listed.start_minutes, listed.disk_bytes_a_second, strict=True)
+    return [minutes / 60 + size / rate / 3600 for minutes, rate in bounds]
 
 
 def _overrides(given: Job, setup: Setup) -> list[str]:
@@ -217,4 +245,6 @@ def _overrides(given: Job, setup: Setup) -> list[str]:
     overrides = [f"world_size={layout.world}", f"tensor_parallel_size={layout.tensor}", f"shape=[{rows},{tokens}]"]
     if job.context or given.context:
         overrides.append(f"context={job.context or tokens}")
+    if job.dataset.answers != given.dataset.answers:
+        overrides.append(f"dataset.answers={job.dataset.answers}")
     return overrides + ["train.gradient_checkpointing=true"] * job.train.gradient_checkpointing

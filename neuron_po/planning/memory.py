@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 
 from neuron_po.backends.eager import head_block, most_explicit_keys
 from neuron_po.backends.selection import Choice
@@ -10,11 +11,11 @@ from neuron_po.model.describe.families import mlp_width, norms_per_block
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.attention import mean_keys
 from neuron_po.model.network.experts import gathered_weights
+from neuron_po.model.network.quantized_layers import weight_bytes
 from neuron_po.model.network.sharding import Shard
-from neuron_po.model.weights.quantization import weight_bytes
 
-# float32 weights, gradient and AdamW's two moments, and the gradient of the batch in hand.
-BYTES_PER_TRAINED_NUMBER = 20
+# The float32 adapter, its gradient and AdamW's two moments. The update makes all four anew before the old ones go.
+BYTES_PER_TRAINED_NUMBER = 2 * 4 * 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Memory:
         return sum(asdict(self).values())
 
 
-def estimate(model_spec: ModelSpec, choice: Choice, tensor: int, format: BatchFormat, checkpointing: bool) -> Memory:
+def estimate_memory(
+    model_spec: ModelSpec, choice: Choice, tensor: int, format: BatchFormat, checkpointing: bool
+) -> Memory:
     config, shard, tokens = model_spec.config, Shard(model_spec, tensor, 0), math.prod(format.shape)
     number = 2 if choice.precision == "bfloat16" else 4
     width, layers = config.hidden_size, config.num_hidden_layers
@@ -57,7 +60,7 @@ def estimate(model_spec: ModelSpec, choice: Choice, tensor: int, format: BatchFo
     key_values = format.context_rows * tokens * layers * 2 * len(shard.kv_heads) * shard.head_width
     earlier_rows = key_values * (number + 8) + len(shard.heads) * tokens * format.tokens * 16
     return Memory(
-        weights=weight_bytes(shard, number) + number * gathered_weights(config, tokens) // tensor,
+        weights=_weight_bytes(model_spec, tensor, number) + number * gathered_weights(config, tokens) // tensor,
         adapter_and_optimizer=BYTES_PER_TRAINED_NUMBER * model_spec.trainable_count,
         # One more block's worth, for the gradients on their way back.
         activations=block * (held + 1) + (layers * tokens * width * number if checkpointing else 0),
@@ -65,3 +68,9 @@ def estimate(model_spec: ModelSpec, choice: Choice, tensor: int, format: BatchFo
         head=logits * (8 + number) + tokens * width * 12,
         earlier_rows=earlier_rows if format.context_rows > 1 else 0,
     )
+
+
+@lru_cache(maxsize=8)
+def _weight_bytes(model_spec: ModelSpec, tensor: int, number: int) -> int:
+    """A search asks again for each shape."""
+    return weight_bytes(Shard(model_spec, tensor, 0), number)

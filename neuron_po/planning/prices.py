@@ -1,12 +1,10 @@
-"""The chips' peak rates and the instances' prices, from prices.yaml."""
+"""The chips' documented rates and the instances' prices, from prices.yaml."""
 
 from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
-
-from neuron_po.backends.hardware import Chip
 
 
 class Price(BaseModel):
@@ -15,19 +13,24 @@ class Price(BaseModel):
     terms: str
 
 
+class ChipRates(BaseModel):
+    """Of one device, in a second."""
+
+    flops: dict[str, float]
+    """By precision."""
+    elementwise: float
+    bytes: float
+
+
 class PriceList(BaseModel):
-    peaks: dict[str, dict[str, float]]
+    rates: dict[str, ChipRates]
     prices_date: str
     prices: dict[str, Price]
     share_of_peak: tuple[float, float]
     share_of_peak_source: str
     compile_minutes: tuple[float, float]
-
-    def peak(self, chip: Chip, precision: str, workers: int) -> float | None:
-        """FLOP/s; None for a chip that is not listed."""
-        if chip.name not in self.peaks:
-            return None
-        return 1e12 * self.peaks[chip.name][precision] * workers / chip.workers_per_device
+    start_minutes: tuple[float, float]
+    disk_bytes_a_second: tuple[float, float]
 
 
 @cache

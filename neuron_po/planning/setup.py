@@ -6,12 +6,11 @@ from typing import Any
 
 from neuron_po.backends.compilers import Compiler
 from neuron_po.backends.opening import compiler_for
-from neuron_po.backends.selection import Choice, choose_backend
+from neuron_po.backends.selection import choose_backend
 from neuron_po.cache.key import Record
 from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import Examples, load_examples
 from neuron_po.data.pack.format import BatchFormat
-from neuron_po.data.pack.packing import Packer
 from neuron_po.data.tokenize.renderer import Renderer, load_renderer
 from neuron_po.distributed.mesh import Layout
 from neuron_po.engine.loss import traced_loss
@@ -22,8 +21,10 @@ from neuron_po.model.describe.config import load_config
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import adapter_folder, tokenizer_source
 from neuron_po.model.probe.operators import lacking_on_neuron
-from neuron_po.planning.layout import Sizer, choose_layout
-from neuron_po.planning.memory import Memory
+from neuron_po.model.probe.probe import with_packing_mode
+from neuron_po.planning.layout import choose_layout
+from neuron_po.planning.placement import Placement
+from neuron_po.planning.shapes import with_room
 
 
 @dataclass
@@ -37,43 +38,18 @@ class RunConstants:
 
 
 @dataclass
-class Setup:
-    job: Job
-    choice: Choice
+class Setup(Placement):
     renderer: Renderer
-    model_spec: ModelSpec
-    reference: ModelSpec | None
-    sizer: Sizer
-    layout: Layout
     compiler: Compiler | None
     kept: RunConstants
-
-    @property
-    def format(self) -> BatchFormat:
-        return self.sizer.format
-
-    @property
-    def memory(self) -> Memory:
-        return self.sizer.memory(self.layout)
-
-    @property
-    def packer(self) -> Packer:
-        """As it packs fixed shapes."""
-        return Packer(self.format, self.job.packing, self.layout.data)
 
     @property
     def router_coefficient(self) -> float:
         return _router_coefficient(self.job, self.model_spec)
 
     @property
-    def cannot_chain_rows(self) -> str | None:
-        """Why an example must fit one row."""
-        if self.choice.compile:
-            return "torch.compile cannot hand keys and values from row to row; set compile=false"
-        for model in filter(None, (self.model_spec, self.reference)):
-            if self.format.kind != "trees" or not model.takes_forest:
-                return f"a {model.config.model_type} model cannot attend to earlier rows; use a longer `shape`"
-        return None
+    def limits(self) -> LengthLimits:
+        return LengthLimits.of(self.job, self.kept.row, self.model_spec.longest_sequence, self.format.kind)
 
     def spec(self, model_spec: ModelSpec, trains: bool) -> EngineSpec:
         """`model_spec` is the policy's or the reference's."""
@@ -82,7 +58,7 @@ class Setup:
             model_spec=model_spec,
             choice=self.choice,
             layout=self.layout,
-            format=self.sizer.format_of(model_spec),
+            format=self.format_of(model_spec),
             loss=traced_loss(job.type, job.objective),
             trains=trains,
             gradient_checkpointing=job.train.gradient_checkpointing,
@@ -93,13 +69,16 @@ class Setup:
 
     def require_neurons_operators(self) -> None:
         """Before anything is compiled for a chip."""
-        for model in filter(None, (self.model_spec, self.reference)):
+        for model in self.models:
             if self.choice.chip and self.choice.compiles and (lacking := lacking_on_neuron(model)):
                 raise model.refusal(f"Neuron lacks its {', '.join(lacking)}, so it runs only on cpu and cuda")
 
     def load_examples(self, train: Any = None, evaluation: Any = None) -> Examples:
-        limits = LengthLimits.of(self.job, self.kept.row, self.model_spec.longest_sequence, self.format.kind)
-        return load_examples(self.job, self.renderer, limits, train, evaluation)
+        return load_examples(self.job, self.renderer, self.limits, train, evaluation)
+
+    def with_room_for(self, examples: Examples) -> "Setup":
+        """Where shapes may change, with a format that holds every example. Otherwise as it is, or refused."""
+        return with_room(self, examples.longest_row(), examples.most_answers)
 
     def record(self) -> Record | None:
         """What the cache key is a hash of; None where nothing is compiled."""
@@ -117,23 +96,24 @@ def prepare(
     planning: bool = False,
     renderer: Renderer | None = None,
     layout: Layout | None = None,
+    model_spec: ModelSpec | None = None,
 ) -> Setup:
-    """A `layout` is taken as given, whether or not the job fits it."""
+    """A `layout` is taken as given, whether or not the job fits it. So is a `model_spec`, with its `renderer`."""
     choice = choose_backend(job, planning)
     if kept and job.precision == "auto":
         choice = replace(choice, precision=kept.precision)
     today = kept.date if kept else date.today().isoformat()
-    renderer, model_spec = describe_model(job, today, renderer)
+    if renderer is None or model_spec is None:
+        renderer, model_spec = describe_model(job, today, renderer)
     reference = _describe_reference(job, renderer) if job.reference else None
     if reference and reference.stock_config.is_encoder_decoder != model_spec.stock_config.is_encoder_decoder:
         raise Refused("reference: only one of it and the model has an encoder, so their scores cannot be compared.")
     format = batch_format(job, model_spec)
     kept = kept or RunConstants(today, choice.precision, format.example_tokens)
-    sizer = Sizer(choice, model_spec, reference, format, job.train.gradient_checkpointing)
-    layout = layout or choose_layout(job, sizer)
-    setup = Setup(job, choice, renderer, model_spec, reference, sizer, layout, compiler_for(job, choice), kept)
-    if format.context_rows > 1 and (reason := setup.cannot_chain_rows):
-        raise Refused(f"context: {reason}.")
+    setup = Setup(job, choice, model_spec, reference, format, Layout(), renderer, compiler_for(job, choice), kept)
+    if format.context_rows > 1 and setup.cannot_chain_rows:
+        setup = setup.with_rows(format.context_rows * format.tokens, format.example_tokens)
+    setup.layout = layout or choose_layout(setup)
     setup.require_neurons_operators()
     return setup
 
@@ -166,9 +146,9 @@ def describe_model(job: Job, today: str, renderer: Renderer | None = None) -> tu
     adapter = adapter_folder(job.adapter) if job.adapter else None
     renderer = renderer or load_renderer(job, tokenizer_source(job.model, adapter), today)
     renderer = replace(renderer, for_encoder=config.is_encoder_decoder)
-    return renderer, ModelSpec(
-        job.model, config, adapter, job.lora, renderer, job.objective.is_reward_model, job.quantization
-    )
+    reward = job.objective.is_reward_model
+    model_spec = ModelSpec(job.model, config, adapter, job.lora, renderer, reward, job.quantization)
+    return renderer, with_packing_mode(model_spec)
 
 
 def _describe_reference(job: Job, renderer: Renderer) -> ModelSpec:
@@ -187,4 +167,4 @@ def _describe_reference(job: Job, renderer: Renderer) -> ModelSpec:
             f"reference: {model} has another vocabulary than {job.model}, so their scores cannot be compared."
         )
     tokens = replace(renderer, added=lacking, trained=lacking)
-    return ModelSpec(model, config, adapter, None, tokens, reward=False, quantization=job.quantization)
+    return with_packing_mode(ModelSpec(model, config, adapter, None, tokens, False, job.quantization))

@@ -1,88 +1,95 @@
-"""The shape and the layout on which an instance does a job with the least work."""
+"""The search for a shape: which rows hold a job's examples and fit its devices, and which of those is the fastest."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeVar
 
-from neuron_po.backends.layout import worlds
-from neuron_po.data.pack.format import BatchFormat
-from neuron_po.distributed.mesh import Layout
+from neuron_po.data.examples import Examples
 from neuron_po.errors import Refused
-from neuron_po.job.schema import MAX_CONTEXT_ROWS
-from neuron_po.planning.layout import choose_layout
-from neuron_po.planning.setup import Setup
-from neuron_po.planning.work import Demand, count
+from neuron_po.job.schema import MAX_BATCH_TOKENS, MAX_CONTEXT_ROWS
+from neuron_po.planning.cost import TILE_HEIGHT
+from neuron_po.planning.demand import Demand
+from neuron_po.planning.placement import Placement
+from neuron_po.planning.work import count_work, least_seconds
 
-# Short rows have the fewest FLOPs, but keep a core too little busy, so they serve only where no other fits.
-BUSY_ROWS, SHORT_ROWS = (8192, 4096, 2048, 1024), (512, 256, 128)
-TILE = 128
+ROW_LENGTHS = (*range(128, 2048, 128), *range(2048, 4096, 256), 4096, 6144, 8192)
+CHAINED_ROW_LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192)
+AnyPlacement = TypeVar("AnyPlacement", bound=Placement)
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a format must hold, so that the same tokens are trained."""
+    """What a shape must hold, so that the same tokens are trained."""
 
     longest: int
-    cuts: bool
-    """Whether examples are cut, so that more room would change them."""
+    is_cut: bool = False
+    """Whether the shape is what cuts examples to that length, so that more room would change them."""
+
+    @classmethod
+    def of(cls, placement: Placement, examples: Examples) -> "Needs":
+        room = placement.format.example_tokens
+        is_cut = bool((examples.limits.needed(*examples.uncut)[examples.was_cut] > room).any())
+        return cls(room if is_cut else examples.longest_row(), is_cut)
 
 
-def with_format(setup: Setup, format: BatchFormat, checkpointing: bool) -> Setup:
-    train = setup.job.train.model_copy(update={"gradient_checkpointing": checkpointing})
-    context = format.context_rows * format.tokens if format.context_rows > 1 else None
-    job = setup.job.model_copy(update={"shape": (format.rows, format.tokens), "context": context, "train": train})
-    return replace(setup, job=job, sizer=replace(setup.sizer, format=format, checkpointing=checkpointing))
+def holding(placement: AnyPlacement, needs: Needs) -> list[AnyPlacement]:
+    """The job in each shape that is worth trying, shortest row first."""
+    tokens = needs.longest + placement.format.spare_tokens
+    one_row = tokens if needs.is_cut else tokens + -tokens % TILE_HEIGHT
+    lengths = {one_row, *(length for length in ROW_LENGTHS if length >= tokens)}
+    if not placement.cannot_chain_rows:
+        lengths |= {length for length in CHAINED_ROW_LENGTHS if length * MAX_CONTEXT_ROWS >= tokens}
+    lengths = {length for length in lengths if length <= MAX_BATCH_TOKENS and not (needs.is_cut and tokens % length)}
+    return [placement.with_rows(length, needs.longest) for length in sorted(lengths)]
 
 
-def cheapest(setup: Setup, needs: Needs, sample: Demand, keeps_shape: bool) -> Setup:
-    """The job's own shape if it names one that fits; otherwise the best of the others. Refused if none fits."""
-    own = setup.format
-    can_keep = own.example_tokens >= needs.longest and not (own.context_rows > 1 and setup.cannot_chain_rows)
-    tiers = [[own] * (keeps_shape and can_keep), *(_formats(setup, needs, rows) for rows in _row_tiers(setup))]
-    if not any(tiers):
-        room = _room(own, needs)
-        tiers = [[replace(own, rows=1, tokens=room if needs.cuts else room + -room % TILE, context_rows=1)]]
-    # If the smallest does not fit, nothing else is worth trying.
-    smallest = min((format for tier in tiers for format in tier), key=lambda format: math.prod(format.shape))
-    most_sharded = _most_sharded(setup)
-    if problem := with_format(setup, smallest, checkpointing=True).sizer.problem(most_sharded):
-        smaller = "" if setup.model_spec.quantization else " quantization=nf4 needs less memory."
-        raise Refused(f"{problem} That is with rows of {smallest.tokens} tokens and gradient checkpointing.{smaller}")
-    fitting = ([found for format in tier if (found := _fitted(setup, format, most_sharded))] for tier in tiers)
-    return min(next(filter(None, fitting)), key=lambda found: count(found, sample).total)
-
-
-def _most_sharded(setup: Setup) -> Layout:
-    (world,), asked = worlds(setup.job, setup.choice), setup.job.tensor_parallel_size
-    options = setup.sizer.options(world, proven=asked == "auto")
-    if not (allowed := [layout for layout in options if asked in ("auto", layout.tensor)]):
-        sizes = ", ".join(str(layout.tensor) for layout in options)
-        raise Refused(f"tensor_parallel_size: {world.world} rank(s) can run this model at {sizes}, not {asked}.")
-    return allowed[-1]
-
-
-def _row_tiers(setup: Setup) -> list[tuple[int, ...]]:
-    """A row that holds one sequence is mostly padding unless it is short."""
-    return [BUSY_ROWS, SHORT_ROWS] if setup.format.kind == "trees" else [BUSY_ROWS + SHORT_ROWS]
-
-
-def _room(own: BatchFormat, needs: Needs) -> int:
-    return (own.example_tokens if needs.cuts else needs.longest) + own.spare_tokens
-
-
-def _formats(setup: Setup, needs: Needs, row_lengths: tuple[int, ...]) -> list[BatchFormat]:
-    own, room, formats = setup.format, _room(setup.format, needs), []
-    for tokens in row_lengths:
-        format = replace(own, rows=1, tokens=tokens, context_rows=math.ceil(room / tokens))
-        can_hold = format.context_rows <= (1 if setup.cannot_chain_rows else MAX_CONTEXT_ROWS)
-        if can_hold and not (needs.cuts and room % tokens):
-            formats.append(format)
-    return formats
-
-
-def _fitted(setup: Setup, format: BatchFormat, most_sharded: Layout) -> Setup | None:
+def fitted(placement: AnyPlacement) -> AnyPlacement | None:
     """With the layout that `train` would choose, and gradient checkpointing only if it takes that."""
-    for checkpointing in sorted({setup.job.train.gradient_checkpointing, True}):
-        found = with_format(setup, format, checkpointing)
-        if not found.sizer.problem(most_sharded):
-            return replace(found, layout=choose_layout(found.job, found.sizer))
-    return None
+    return placement.laid_out() or placement.with_train(gradient_checkpointing=True).laid_out()
+
+
+def fastest(placement: AnyPlacement, needs: Needs, demand: Demand) -> AnyPlacement | None:
+    """None if no shape fits."""
+    fitting = filter(None, map(fitted, holding(placement, needs)))
+    return min(fitting, key=lambda one: duration(one, demand), default=None)
+
+
+def duration(placement: Placement, demand: Demand) -> float:
+    """For comparing: seconds at the chip's rates or, for a device with none listed, matmul FLOPs."""
+    work, rates = count_work(placement, demand), placement.rates
+    return sum(least_seconds(work, rates).values() if rates else (cost.flops for cost in work.values()))
+
+
+def overrides(before: Placement, after: Placement) -> list[str]:
+    """What makes one job of the other."""
+    old, new = before.job, after.job
+    rows, tokens = new.shape
+    changes = {
+        f"shape=[{rows},{tokens}]": new.shape != old.shape,
+        f"context={new.context or tokens}": new.context != old.context,
+        f"dataset.answers={new.dataset.answers}": new.dataset.answers != old.dataset.answers,
+        "train.gradient_checkpointing=true": new.train.gradient_checkpointing != old.train.gradient_checkpointing,
+    }
+    return [override for override, differs in changes.items() if differs]
+
+
+def with_room(placement: AnyPlacement, longest: int, answers: int) -> AnyPlacement:
+    """Large enough for an example of `longest` tokens and one of `answers`. Fixed shapes cannot grow, and refuse."""
+    format, grown = placement.format, placement.with_answers(answers)
+    if longest > grown.format.example_tokens:
+        tokens = longest + grown.format.spare_tokens
+        can_chain = not grown.cannot_chain_rows and tokens <= MAX_CONTEXT_ROWS * format.tokens
+        grown = grown.with_rows(format.tokens if can_chain else tokens + -tokens % TILE_HEIGHT, longest, format.rows)
+    if grown is placement or not (placement.has_fixed_shapes or grown.problem):
+        return grown
+    is_longer, lacks = longest > format.example_tokens, []
+    if is_longer:
+        lacks.append(f"an example has {longest} tokens, and a batch holds {format.example_tokens}")
+    if answers > format.answers:
+        lacks.append(f"a ranking has {answers} answers, and a batch holds {format.answers}")
+    key = "shape" if is_longer else "dataset.answers"
+    # The job's own rows if they will do, and otherwise the longest that fit.
+    others = [one for one in holding(grown, Needs(longest)) if one.format.tokens < grown.format.tokens * format.rows]
+    if found := next(filter(None, map(fitted, [grown, *reversed(others)])), None):
+        raise Refused(f"{key}: {', and '.join(lacks)}. Add {' '.join(overrides(placement, found))} to train it whole.")
+    limit = "dataset.max_length" if is_longer else "dataset.answers"
+    raise Refused(f"{key}: {', and '.join(lacks)}. {grown.problem} Use larger devices, or cut it with {limit}.")

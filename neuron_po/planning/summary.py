@@ -15,9 +15,10 @@ from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.model.weights.adapter import untrained_tokens
 from neuron_po.model.weights.weights import Weights
+from neuron_po.planning.advice import advice
+from neuron_po.planning.demand import Demand, first_steps
 from neuron_po.planning.setup import Setup, prepare
-from neuron_po.planning.work import describe_work
-from neuron_po.planning.workload import advice, workload
+from neuron_po.planning.work import describe_work, measure_fill
 
 LOW_FILL, LOW_LEARNING_RATE = 0.5, 1e-7
 TOKENS_SAMPLED = 1_000_000
@@ -47,17 +48,18 @@ def plan(job: Job, train_dataset: Any = None, eval_dataset: Any = None, show: in
 
 
 def require_trainable(setup: Setup, examples: Examples) -> None:
+    require_sound(setup, examples)
+    setup.with_room_for(examples)
+
+
+def require_sound(setup: Setup, examples: Examples) -> None:
+    """What no other shape or device would mend."""
     job = setup.job
     examples.require_some()
+    job.train.require_learning(Schedule(examples).steps)
     for key in ("eval_steps", "load_best_model_at_end", "early_stopping_patience", "generate_during_eval"):
         if getattr(job.train, key) and not len(examples.eval):
             raise Refused(f"train.{key}: there is nothing to evaluate on. Set dataset.eval, or remove it.")
-    longest = examples.longest_row()
-    if longest > setup.format.example_tokens:
-        raise Refused(
-            f"shape: this run's examples were cut to {setup.kept.row} tokens, and need {longest}. "
-            f"Resume with at least shape=[1,{longest + setup.format.spare_tokens}], or as much `context`."
-        )
     largest = (
         max(int(store.ids.max(initial=0)) for store in examples.stores)
         if len(setup.renderer.tokenizer) > setup.model_spec.config.vocab_size
@@ -79,6 +81,7 @@ def describe_run(setup: Setup) -> dict[str, Any]:
         "backend": choice.name,
         "backend_reason": choice.reason,
         "instance": choice.chip.instances.get(layout.per_node) if choice.chip else None,
+        "fixed_shapes": setup.has_fixed_shapes,
         "precision": choice.precision,
         "quantization": quantized.kind if (quantized := setup.model_spec.quantization) else None,
         "world_size": layout.world,
@@ -87,23 +90,25 @@ def describe_run(setup: Setup) -> dict[str, Any]:
         "trainable_parameters": setup.model_spec.trainable_count,
         "trained_tokens": setup.renderer.tokenizer.convert_ids_to_tokens(setup.model_spec.tokens),
         "memory": asdict(setup.memory) | {"total": setup.memory.total},
-        "instructions": setup.sizer.instructions(layout),
+        "instructions": setup.instructions,
     }
 
 
 def describe_data(setup: Setup, schedule: Schedule) -> dict[str, Any]:
-    job, examples = setup.job, schedule.examples
-    work = workload(setup, schedule)
+    examples = schedule.examples
+    setup = setup.with_room_for(examples)
+    job = setup.job
+    fill = measure_fill(setup, first_steps(schedule))
     return inspection.summary(examples) | {
         "template": setup.renderer.name,
         "shape": list(job.shape),
         "batch_size": job.train.batch_size,
         "steps": schedule.steps,
         "context": job.context or job.shape[1],
-        "batches": work.batches,
-        "tokens": {"written": work.written, "shared": work.shared, "slots": work.slots},
-        "fill": work.shared / work.slots,
-        "work": describe_work(setup, schedule),
+        "batches": fill.batches,
+        "tokens": {"written": fill.written, "shared": fill.shared, "slots": fill.slots},
+        "fill": fill.shared / fill.slots,
+        "work": describe_work(setup, Demand.of_data(schedule)),
         "warnings": _warnings(setup, schedule),
     }
 
@@ -111,8 +116,6 @@ def describe_data(setup: Setup, schedule: Schedule) -> dict[str, Any]:
 def _warnings(setup: Setup, schedule: Schedule) -> list[str]:
     job, examples = setup.job, schedule.examples
     found = mistakes.warnings(examples, can_chain_rows=not setup.cannot_chain_rows)
-    if schedule.steps == 1 and (job.train.warmup_ratio or job.train.warmup_steps):
-        found.append("the only step warms up at a learning rate of 0, so nothing trains. Lower train.batch_size.")
     found += job.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
     if job.loss.loss_weights not in (None, [1]) and not job.objective.combines_losses:
         found.append(f"loss.loss_weights has no effect on the {job.losses[0]} loss.")
@@ -135,7 +138,7 @@ def warn_before_training(setup: Setup, schedule: Schedule, data: dict[str, Any],
     for warning in data["warnings"]:
         console.warn(warning)
     # Only fixed shapes pay for padding.
-    if setup.choice.compiles and data["fill"] < LOW_FILL:
+    if setup.has_fixed_shapes and data["fill"] < LOW_FILL:
         console.warn(f"only {data['fill']:.0%} of token slots hold text. {advice(setup, schedule) or ''}".strip())
     tokenizer = setup.renderer.tokenizer
     special = [token for token in sorted(tokenizer.added_tokens_decoder) if token < setup.model_spec.stored_vocabulary]

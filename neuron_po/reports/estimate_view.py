@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from neuron_po import console
+from neuron_po.reports.cost import bounding_engine
 
 
 def _span(bounds: list[float]) -> str:
@@ -21,11 +22,15 @@ def _time(hours: list[float]) -> str:
 
 def _option_lines(option: dict[str, Any]) -> list[str]:
     machine = f"{option['nodes']} x " * (option["nodes"] > 1) + option["instance"]
-    cost = f", {_dollars(option['dollars'])} at ${option['dollars_an_hour']:.2f} an hour" * any(option["dollars"])
+    price = option["dollars_an_hour"]
+    cost = f", {_dollars(option['total_dollars'])} at ${price:.2f} an hour" * (price > 0)
+    names = {"hours": "Training", "compile_hours": "compiling", "load_hours": "loading"}
+    parts = ", ".join(f"{name} {_time(option[key])}" for key, name in names.items())
+    bound = f", bound by {bounding_engine(engines)}" if (engines := option["seconds_by_engine"]) else ""
     return [
-        f"{machine}: {_time(option['hours'])}{cost}",
-        f"  {option['flops']:.3g} FLOPs, and about {console.size(option['memory']['total'])} a rank",
-        *[f"  Compiling adds {_dollars(option['compile_dollars'])}, once"] * any(option["compile_dollars"]),
+        f"{machine}: {_time(option['total_hours'])}{cost}",
+        *[f"  {parts}"] * any(option["compile_hours"]),
+        f"  {option['flops']:.3g} FLOPs{bound}; about {console.size(option['memory']['total'])} a rank",
         f"  {shlex.join(option['overrides'])}",
     ]
 
@@ -34,16 +39,16 @@ def _basis(result: dict[str, Any]) -> str:
     rate, options = result["rate"], result["options"]
     low, high = rate["share_of_peak"]
     if rate["measured"]:
-        share = f", {low:.1%} of the peak" if low else ""
-        basis = f"This is an estimate, at the rate of {rate['source']}{share}. Loading is not counted."
+        share = f", {low:.1%} of the chip's rates" if low else ""
+        basis = f"This is an estimate, at the rate of {rate['source']}{share}."
     else:
         basis = (
             f"This is an estimate: neuron-po has not been timed on Trainium. It assumes {low:.0%} to {high:.0%} of the "
-            f"peak, as in {rate['source']}. For a narrower range, time a short run and add --calibrate RUN."
+            f"chip's rates, as in {rate['source']}. For a narrower range, time a short run and add --calibrate RUN."
         )
     if not any(options[0]["compile_hours"]):
         return basis
-    compiling = f"Compiling takes {_time(options[0]['compile_hours'])}, unless the cache has the graphs."
+    compiling = "A job whose graphs are in the cache compiles nothing."
     return f"{basis} {compiling} Listed prices are of {result['prices_date']}; --price sets yours."
 
 

@@ -10,8 +10,9 @@ import neuron_po
 from neuron_po import Refused
 from neuron_po.cli import app
 from neuron_po.data.schedule import Schedule
+from neuron_po.planning.demand import Demand
 from neuron_po.planning.setup import prepare
-from neuron_po.planning.work import Demand, count
+from neuron_po.planning.work import count_work
 from neuron_po.reports.cost import cost_lines
 from neuron_po.runs.view import RunView
 from tests.support import tiny
@@ -39,13 +40,37 @@ def test_sizes_and_a_configuration_give_each_instance_cheapest_first():
     options = neuron_po.estimate(described(), **SIZES)["options"]
     by_name = {option["instance"]: option for option in options}
     assert set(by_name) == {"trn1.2xlarge", "trn1.32xlarge", "trn2.3xlarge", "trn2.48xlarge"}
-    assert options == sorted(options, key=lambda option: option["dollars"][0])
+    assert options == sorted(options, key=lambda option: sum(option["total_dollars"]))
     for name, peak, price in (("trn1.32xlarge", 3040e12, 21.5), ("trn2.3xlarge", 667e12, 2.235)):
-        option = by_name[name]
-        hours = [option["flops"] / (share * peak) / 3600 for share in (0.23, 0.06)]
-        assert option["hours"] == pytest.approx(hours)
-        assert option["dollars"] == pytest.approx([price * bound for bound in hours])
+        option, engines = by_name[name], by_name[name]["seconds_by_engine"]
+        assert engines["matmul"] == pytest.approx(option["flops"] / peak)
+        # Each phase has a busiest engine of its own.
+        hours = [max(engines.values()) / share / 3600 for share in (0.42, 0.06)]
+        assert option["hours"] == pytest.approx(hours, rel=0.1)
+        assert option["dollars"] == pytest.approx([price * bound for bound in option["hours"]])
         assert option["compile_dollars"] == pytest.approx([price * 13 / 60, price])
+        assert option["load_dollars"] == pytest.approx([price * 4 / 60, price * 5 / 60], rel=0.01)
+        parts = zip(option["dollars"], option["compile_dollars"], option["load_dollars"], strict=True)
+        assert option["total_dollars"] == pytest.approx([sum(bounds) for bounds in parts])
+
+
+def test_an_instance_that_trains_for_less_stands_below_one_that_costs_less_in_all():
+    arguments = {"overrides": ["target=trn1", "train.batch_size=64", "shape=[1,512]"], "price": {"trn1.32xlarge": 2}}
+    small, large = neuron_po.estimate(described(), **SIZES, **arguments)["options"]
+    assert small["instance"] == "trn1.2xlarge" and large["dollars"] < small["dollars"]
+
+
+def test_dequantizing_counts_in_time_and_in_instructions():
+    def option(quantization):
+        fixed = "shape=[1,512]", "world_size=1", f"quantization={quantization}"
+        return only_option(described(), *fixed, **SIZES)
+
+    wide, int8, nf4 = map(option, ("null", "int8", "nf4"))
+    assert wide["flops"] == int8["flops"] == nf4["flops"] and wide["hours"] < int8["hours"] < nf4["hours"]
+    # 14 billion weights fit the memory at four bits, but take 36 results each in every pass.
+    large = described(hidden_size=8192, intermediate_size=32768, num_attention_heads=64, num_hidden_layers=15)
+    (unfit,) = neuron_po.estimate(large, overrides=["target=trn1.2xlarge", "quantization=nf4"], **SIZES)["does_not_fit"]
+    assert "million instructions" in unfit["reason"]
 
 
 def test_a_step_is_counted_by_its_padded_rows_and_the_reference_and_evaluation_by_theirs():
@@ -79,7 +104,8 @@ def test_a_layout_that_the_job_names_is_kept_or_said_not_to_fit():
 
 def test_long_sizes_get_the_room_that_they_need():
     option = only_option(described(), "shape=[1,512]", **SIZES | {"prompt_tokens": 5000})
-    assert neuron_po.load_job(described(), option["overrides"]).context >= 5312
+    job = neuron_po.load_job(described(), option["overrides"])
+    assert (job.context or job.shape[1]) >= 5312
 
 
 def test_a_chip_that_cannot_chain_rows_gets_one_long_row():
@@ -102,8 +128,9 @@ def test_a_large_set_is_scaled_up_from_its_first_steps(job):
     made = job("kto", backend="auto", target="trn1", world_size=2, shape=[1, 128], train__batch_size=32)
     setup = prepare(neuron_po.load_job(made), planning=True)
     schedule = Schedule(setup.load_examples(tiny.rows("kto", count=640)))
-    sampled, whole = (count(setup, Demand.of_data(schedule, most)) for most in (192, 640))
-    assert vars(sampled) == pytest.approx(vars(whole), rel=0.05)
+    sampled, whole = (count_work(setup, Demand.of_data(schedule, most)) for most in (192, 640))
+    for phase in whole:
+        assert vars(sampled[phase]) == pytest.approx(vars(whole[phase]), rel=0.05)
 
 
 def timed(job, seconds, **work):
@@ -127,10 +154,12 @@ def test_a_cpu_runs_rate_predicts_a_longer_run_on_that_cpu(job):
 
 def test_a_chips_run_gives_its_share_of_the_peak_to_that_chips_instances_and_to_its_report(job):
     made = job(backend="auto")
-    run = timed(made, 1800, flops={"steps": 1800 * 4.75e12}, peak=47.5e12, instance="trn1.2xlarge")
+    counted = {"flops": {"steps": 1800 * 4.75e12}, "least_seconds": {"steps": 360}}
+    run = timed(made, 1800, peak=47.5e12, instance="trn1.2xlarge", **counted)
     options = neuron_po.estimate(made, calibrate=run.output_dir / "checkpoint-4")["options"]
     assert [option["instance"] for option in options] == ["trn1.2xlarge", "trn1.32xlarge"]
-    assert options[1]["hours"][1] == pytest.approx(1.15 * options[1]["flops"] / 76e12 / 3600)
+    least = max(options[1]["seconds_by_engine"].values())
+    assert options[1]["hours"][1] == pytest.approx(1.15 * least / 0.2 / 3600, rel=0.1)
     share, cost = cost_lines(RunView.read(run.output_dir)).values()
     assert share.startswith("10.0%") and cost.startswith("$1.34 for 1.00 h")
     with pytest.raises(Refused, match="says nothing of the chip"):

@@ -53,12 +53,14 @@ def test_counts_and_fill_are_those_of_the_ids(job):
 
 
 def test_advice_is_an_override_that_raises_the_fill(job):
-    made = job(shape=[1, 1024])
+    made = job(shape=[1, 1024], backend="auto", target="trn1", world_size=1)
     before = neuron_po.plan(made)
     after = neuron_po.plan(made, overrides=[before["advice"].split()[0]])
     assert after["fill"] > 2 * before["fill"] and after["truncated"] == 0
     # A CPU skips the padding, so its run has nothing to warn of.
-    assert "token slots" not in cli("train", made, "train.max_steps=1").err
+    on_cpu = job(shape=[1, 1024])
+    assert neuron_po.plan(on_cpu)["advice"] is None
+    assert "token slots" not in cli("train", on_cpu, "train.max_steps=1").err
 
 
 def test_likely_mistakes_are_warned_of(job):
@@ -78,7 +80,11 @@ def test_likely_mistakes_are_warned_of(job):
     ):
         assert expected in warnings
     assert neuron_po.plan(job(dataset__chat_template="none"))["warnings"] == []
-    assert "nothing trains" in neuron_po.plan(job(train__batch_size=99, train__warmup_ratio=0.03))["warnings"][-1]
+
+
+def test_a_run_with_no_step_above_rate_zero_is_refused(job):
+    with pytest.raises(Refused, match="nothing trains"):
+        neuron_po.plan(job(train__batch_size=99, train__warmup_ratio=0.03))
 
 
 def test_kto_classes_are_checked(job):

@@ -1,0 +1,149 @@
+"""A job's models and batches on a set of devices: whether they fit, and how long their work takes at the least."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from neuron_po import console
+from neuron_po.backends.eager import Backend
+from neuron_po.backends.layout import tensor_sizes
+from neuron_po.backends.selection import Choice
+from neuron_po.data.pack.format import BatchFormat
+from neuron_po.distributed.mesh import Layout
+from neuron_po.job import Job
+from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.planning.cost import Cost, CostModel
+from neuron_po.planning.memory import Memory, estimate_memory
+from neuron_po.planning.prices import price_list
+
+MOST_INSTRUCTIONS = 5_000_000
+# The rest is for the runtime, the loaded graphs and the estimate's error.
+USABLE_SHARE = 0.9
+# With fewer in a step, a data-parallel rank runs mostly padding.
+EXAMPLES_A_RANK = 8
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What all ranks together can do in a second, by the chip's documentation."""
+
+    flops: float
+    elementwise: float
+    bytes: float
+
+    def seconds(self, cost: Cost) -> dict[str, float]:
+        """By engine. They run side by side, so the largest bounds the time."""
+        return {
+            "matmul": cost.flops / self.flops,
+            "elementwise": cost.elementwise / self.elementwise,
+            "memory": cost.bytes / self.bytes,
+        }
+
+
+@dataclass
+class Placement:
+    job: Job
+    choice: Choice
+    model_spec: ModelSpec
+    reference: ModelSpec | None
+    format: BatchFormat
+    layout: Layout
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        return [self.model_spec, *filter(None, [self.reference])]
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return not Backend(self.choice).skips_padding
+
+    @property
+    def cannot_chain_rows(self) -> bool:
+        """torch.compile hands no keys and values from row to row, and only our own attention takes them."""
+        return self.choice.compile or not all(model.takes_forest for model in self.models)
+
+    @property
+    def rates(self) -> Rates | None:
+        """None for a device that is not listed."""
+        chip = self.choice.chip
+        if chip is None or (listed := price_list().rates.get(chip.name)) is None:
+            return None
+        devices = self.layout.world / chip.workers_per_device
+        return Rates(
+            devices * listed.flops[self.choice.precision], devices * listed.elementwise, devices * listed.bytes
+        )
+
+    def format_of(self, model: ModelSpec) -> BatchFormat:
+        """A separate reference may need a row for each sequence where the policy packs."""
+        return replace(self.format, kind=model.packing_mode.rows) if self.format.kind == "trees" else self.format
+
+    def cost_model(self, model: ModelSpec) -> CostModel:
+        checkpointing = self.job.train.gradient_checkpointing
+        return CostModel(model, self.layout.tensor, self.format_of(model), self.choice.precision, checkpointing)
+
+    @property
+    def memory(self) -> Memory:
+        checkpointing = self.job.train.gradient_checkpointing
+        return estimate_memory(self.model_spec, self.choice, self.layout.tensor, self.format, checkpointing)
+
+    @property
+    def instructions(self) -> int | None:
+        """In the largest graph. None where no graph holds a whole batch's work for neuronx-cc."""
+        if self.choice.chip is None or self.choice.name != "xla":
+            return None
+        chains, policy = self.format.context_rows > 1, self.cost_model(self.model_spec)
+        graphs = [policy.accumulate(policy.fixed_size(chains))]
+        if self.reference:
+            reference = self.cost_model(self.reference)
+            graphs.append(reference.score(reference.fixed_size(chains)))
+        return max(graph.instructions for graph in graphs)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the job does not fit."""
+        choice, layout, needed = self.choice, self.layout, self.memory.total
+        if model := self.reference:
+            # It is unloaded before the policy loads, and keeps no activations.
+            needed = max(needed, estimate_memory(model, choice, layout.tensor, self.format_of(model), True).total)
+        where = f"at tensor_parallel_size {layout.tensor}"
+        if needed > (usable := USABLE_SHARE * choice.memory() / (layout.per_node if choice.shares_memory else 1)):
+            return f"The job needs about {console.size(needed)} a rank {where}, and {console.size(usable)} is usable."
+        if (instructions := self.instructions or 0) > MOST_INSTRUCTIONS:
+            return (
+                f"The job's largest graph has about {instructions / 1e6:.1f} million instructions {where}, "
+                f"and the compiler takes {MOST_INSTRUCTIONS / 1e6:.0f} million."
+            )
+        return None
+
+    def tensor_sizes(self, proven: bool) -> list[int]:
+        """Those that its ranks can run."""
+        return tensor_sizes(self.layout, self.choice, proven) if all(one.shardable for one in self.models) else [1]
+
+    def sharded(self, tensor: int) -> Self:
+        return replace(self, layout=replace(self.layout, tensor=tensor))
+
+    def with_rows(self, tokens: int, longest: int, rows: int = 1) -> Self:
+        """Rows of `tokens`, with as much context as an example of `longest` tokens needs."""
+        chained = max(math.ceil((longest + self.format.spare_tokens) / tokens), 1)
+        job = self.job.model_copy(
+            update={"shape": (rows, tokens), "context": chained * tokens if chained > 1 else None}
+        )
+        return replace(self, job=job, format=replace(self.format, rows=rows, tokens=tokens, context_rows=chained))
+
+    def with_answers(self, answers: int) -> Self:
+        """With room for so many in one example."""
+        if answers <= self.format.answers:
+            return self
+        job = self.job.model_copy(update={"dataset": self.job.dataset.model_copy(update={"answers": answers})})
+        return replace(self, job=job, format=replace(self.format, answers=answers))
+
+    def with_train(self, **settings: object) -> Self:
+        return replace(self, job=self.job.model_copy(update={"train": self.job.train.model_copy(update=settings)}))
+
+    def laid_out(self) -> Self | None:
+        """On its ranks, with the least sharding that fits and keeps them busy, or the job's own. None if none fits."""
+        asked, batch = self.job.tensor_parallel_size, self.job.train.batch_size
+        options = [self.sharded(size) for size in self.tensor_sizes(asked == "auto") if asked in ("auto", size)]
+        fitting = [one for one in options if not one.problem]
+        busy = [one for one in fitting if batch >= EXAMPLES_A_RANK * one.layout.data]
+        return next(iter(busy or reversed(fitting)), None)
