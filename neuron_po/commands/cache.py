@@ -6,7 +6,7 @@ from typing import Any
 
 from neuron_po.cache import sharing, upkeep
 from neuron_po.cache.registry import Registry
-from neuron_po.commands.arguments import PathLike
+from neuron_po.learner.locations import PathLike
 
 
 def cache_list(cache_dir: PathLike | None = None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from neuron_po.commands.arguments import PathLike
+from neuron_po.learner.locations import PathLike
 from neuron_po.learner.process import as_guest
 
 

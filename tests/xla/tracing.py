@@ -63,7 +63,7 @@ def each_graph(job, look, rank=0):
     with world_of(setup.layout.world):
         backend, names = backend_that(trace, setup.choice, Mesh.consecutive(rank, setup.layout)), []
         for model_spec in filter(None, (setup.reference, setup.model_spec)):
-            engine = Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None, None)
+            engine = Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None)
             engine.warm_up()
             programs = {"score": engine._score, "accumulate": engine._accumulate, "update": engine._update}
             programs = programs if model_spec is setup.model_spec else {"reference": engine._score}
