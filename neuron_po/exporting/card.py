@@ -9,6 +9,7 @@ from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.exporting.files import BASE_CONFIG, base_is_misread, exported_vocabulary
 from neuron_po.exporting.serving import serving_warnings, vllm_commands
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.reports.findings import findings
 from neuron_po.runs.view import RunView
 
 _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), trim_blocks=True, lstrip_blocks=True)
@@ -54,6 +55,7 @@ def render(
         method=job.objective.description,
         writes_text=not job.objective.is_reward_model,
         finished=finished,
+        damage=[finding for finding in findings(run) if finding.is_damage],
         steps=run.state["global_step"],
         planned_steps=run.state["max_steps"],
         merged=merged,

@@ -19,7 +19,7 @@ def _settings(job: Job) -> dict[str, Any]:
 
 
 @contextmanager
-def _tensorboard(job: Job, folder: Path, step: int) -> Iterator[Log]:
+def _tensorboard(job: Job, folder: Path, run_id: str, step: int) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
     def log(values: dict[str, float], step: int) -> None:
@@ -33,21 +33,35 @@ def _tensorboard(job: Job, folder: Path, step: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(job: Job, folder: Path, step: int) -> Iterator[Log]:
+def _wandb(job: Job, folder: Path, run_id: str, step: int) -> Iterator[Log]:
     import wandb
 
     with wandb.init(
-        project=os.environ.get("WANDB_PROJECT", "neuron-po"), name=folder.name, dir=folder, config=_settings(job)
+        project=os.environ.get("WANDB_PROJECT", "neuron-po"),
+        name=folder.name,
+        id=os.environ.get("WANDB_RUN_ID", run_id),
+        resume=os.environ.get("WANDB_RESUME", "allow"),
+        dir=folder,
+        config=_settings(job),
     ) as run:
         yield lambda values, step: run.log(values, step=step)
 
 
 @contextmanager
-def _mlflow(job: Job, folder: Path, step: int) -> Iterator[Log]:
+def _mlflow(job: Job, folder: Path, run_id: str, step: int) -> Iterator[Log]:
     import mlflow
 
-    with mlflow.start_run(run_name=folder.name, nested=mlflow.active_run() is not None):
-        mlflow.log_params(_settings(job))
+    # MLflow makes its own ids, so the run is found again by a tag.
+    earlier = mlflow.search_runs(filter_string=f"tags.neuron_po_run = '{run_id}'", output_format="list")
+    with mlflow.start_run(
+        run_id=earlier[0].info.run_id if earlier else None,
+        run_name=folder.name,
+        tags={"neuron_po_run": run_id},
+        nested=mlflow.active_run() is not None,
+    ):
+        # A parameter cannot be changed once it is logged.
+        if not earlier:
+            mlflow.log_params(_settings(job))
         yield lambda values, step: mlflow.log_metrics(values, step=step)
 
 
@@ -61,7 +75,7 @@ def require_clients(job: Job) -> None:
 
 
 @contextmanager
-def tracking(job: Job, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def tracking(job: Job, step: int, run_id: str = "unnamed") -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that sends a log entry to every tracker that still works. `step` is where the run stands."""
     logs: dict[str, Log] = {}
 
@@ -85,7 +99,7 @@ def tracking(job: Job, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     stacks = {name: ExitStack() for name in job.train.report_to if name in _CLIENTS}
     for name, stack in stacks.items():
         with guarded(name):
-            logs[name] = stack.enter_context(_CLIENTS[name](job, Path(job.output_dir), step))
+            logs[name] = stack.enter_context(_CLIENTS[name](job, Path(job.output_dir), run_id, step))
     try:
         yield send
     finally:

@@ -29,10 +29,12 @@ from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 LEDGER, LOCK, SCRATCH = ".neuron_po.files", ".neuron_po.lock", ".neuron_po.scratch"
 RUN, SCORES, REPORT, CARD = "run.json", "reference.safetensors", "report.html", "README.md"
 START_ADAPTER, START_TOKENIZER = "start_adapter", "start_tokenizer"
+EXAMPLES, PROMPTS, ROLLOUTS = "start_examples", "prompts.safetensors", "rollouts"
 ADAPTER, MERGED, GENERATION_CONFIG = "adapter", "merged", "generation_config.json"
 CHECKPOINT_MARKER, EXPORT_MARKER = "checkpoint.json", "export.json"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_BOOKKEEPING = (RUN, SCORES, TRAINER_STATE, INSIGHTS, REPORT)
+_ROLLOUT = re.compile(rf"{ROLLOUTS}/step-\d+\.jsonl")
+_BOOKKEEPING = (RUN, SCORES, PROMPTS, TRAINER_STATE, INSIGHTS, REPORT)
 _LOADED_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja")
 _START = (JOB, START_ADAPTER, START_TOKENIZER)
 
@@ -58,12 +60,12 @@ def top(name: str) -> str:
 
 def is_bookkeeping(name: str) -> bool:
     """Nobody edits these, so in a run's folder a change to one is damage."""
-    return name in _BOOKKEEPING or bool(CHECKPOINT.fullmatch(top(name)))
+    return name in _BOOKKEEPING or top(name) == EXAMPLES or bool(CHECKPOINT.fullmatch(top(name)))
 
 
 def is_output(name: str) -> bool:
     """Whether a run may come to write under this name."""
-    return is_bookkeeping(name) or top(name) in (*_START, ADAPTER, MERGED)
+    return is_bookkeeping(name) or top(name) in (*_START, ADAPTER, MERGED) or bool(_ROLLOUT.fullmatch(name))
 
 
 def run_folder_of(path: Path) -> Path:
@@ -113,7 +115,11 @@ class RunFolder:
             return {}
         # A run that was copied without its hidden files.
         paths = [self.path / name for name in (*_BOOKKEEPING, JOB)]
-        paths += [*files_under(self.path / START_ADAPTER), *files_under(self.path / START_TOKENIZER)]
+        paths += [
+            path
+            for name in (START_ADAPTER, START_TOKENIZER, EXAMPLES, ROLLOUTS)
+            for path in files_under(self.path / name)
+        ]
         paths += [path for marker in self.path.glob(f"*/{CHECKPOINT_MARKER}") for path in _state_beside(marker)]
         names = (path.relative_to(self.path).as_posix() for path in paths if path.is_file())
         return dict.fromkeys(filter(is_output, names))

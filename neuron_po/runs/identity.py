@@ -1,6 +1,7 @@
 """All that decides a run's result, so that the same job resumes it and another is refused."""
 
 import json
+import shlex
 from typing import Any
 
 from neuron_po import console
@@ -8,10 +9,10 @@ from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json
 from neuron_po.job import Job
 from neuron_po.job.loss import OPTIONS
-from neuron_po.model.describe.config_compat import rope_is_misread_before_5
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from neuron_po.model.weights.weights import Weights
+from neuron_po.runs import migrate
 from neuron_po.runs.record import Identity, RunRecord
 
 MACHINE_KEYS = {
@@ -22,22 +23,21 @@ MACHINE_KEYS = {
 FREE_KEYS = {
     *MACHINE_KEYS,
     *("format_version", "output_dir", "packaging", "merged_dtype", "shape", "context", "packing", "dataset.num_proc"),
+    "rollout.slots",
     *("train.logging_steps", "train.eval_steps", "train.save_steps", "train.save_minutes", "train.save_total_limit"),
     *("train.report_to", "train.generate_during_eval"),
 }
-# These count by what they lead to, which is digested, so files may move and columns be renamed.
-_BY_OUTCOME = {
-    *("model", "adapter", "reference", "precision", "ignore_files", "dataset.train", "dataset.eval"),
-    *("dataset.columns", "dataset.labels", "dataset.chat_template", "dataset.on_error"),
-}
-_DATA = ("dataset.train", "dataset.eval")
-_CONTENTS = ("model", "adapter", "reference", *_DATA)
-_SECTIONS = ("dataset", "loss", "lora", "train")
+# These count by the examples that they lead to, so files may move and columns be renamed.
+_DATA = ("dataset.train", "dataset.eval", "dataset.chat_template", "tokenizer")
+READING_KEYS = ("dataset.columns", "dataset.labels", "dataset.ignore", "dataset.speakers", "dataset.on_error")
+_CONTENTS = ("model", "adapter", "reference", "reward", *_DATA)
+_BY_OUTCOME = {*_CONTENTS, *READING_KEYS, "precision", "ignore_files"}
+_SECTIONS = ("dataset", "loss", "lora", "train", "rollout")
 
 
 def dotted(job: Job) -> dict[str, Any]:
     """Every key of a job, with its value as JSON holds it."""
-    values = job.model_dump(mode="json")
+    values = job.model_dump(mode="json") | {"rollout": job.sampling.model_dump(mode="json")}
     inner = {f"{section}.{key}": value for section in _SECTIONS for key, value in values.pop(section).items()}
     return values | inner
 
@@ -50,17 +50,23 @@ def settings(job: Job) -> Identity:
     values |= {"loss.type": job.losses, "loss.function": None}
     if job.train.load_best_model_at_end or job.train.early_stopping_patience:
         values["train.eval_steps"] = job.train.eval_steps
+    if not job.reward:
+        values = {key: value for key, value in values.items() if not key.startswith("rollout.")}
     if job.adapter:
         for key in ("lora.rank", "lora.alpha", "lora.target_modules"):
             del values[key]
     return json.loads(json.dumps(values))
 
 
+def model_digest(weights: Weights, quantization: str | None) -> str:
+    return digest_json([weights.digest(), weights.settings, *filter(None, [quantization])])
+
+
 def model_digests(model_spec: ModelSpec, weights: Weights) -> dict[str, str | None]:
     adapter, quantization = model_spec.adapter, model_spec.quantization
-    rounding = [quantization.kind] if quantization and not quantization.saved else []
+    rounding = quantization.kind if quantization and not quantization.saved else None
     return {
-        "model": digest_json([weights.digest(), weights.settings, *rounding]),
+        "model": model_digest(weights, rounding),
         "adapter": digest_files([adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS]) if adapter else None,
     }
 
@@ -75,7 +81,7 @@ def differences(before: Identity, now: Identity) -> dict[str, str]:
 
 
 def changes_since(record: RunRecord, identity: Identity) -> dict[str, str]:
-    # A key from a later release had its default when the run began.
+    # A key that is newer than the run had its default when the run began.
     defaults = settings(Job(type=identity["type"], model="any"))
     unrecorded = {key: value for key, value in defaults.items() if key not in record.identity}
     return differences(record.identity | unrecorded, identity)
@@ -93,34 +99,24 @@ def check_own_loss(record: RunRecord, source: str | None, folder: str) -> None:
     console.warn("the loss function has changed since the run stopped. The steps so far were made with the old one.")
 
 
-def warn_if_rope_was_misread(record: RunRecord, weights: Weights) -> None:
-    """The first release left config.json to transformers, and did not record which version that was."""
-    if record.is_of_first_release and rope_is_misread_before_5(weights.settings):
-        console.warn(
-            f"transformers 4.57 misreads the RoPE of {weights.source}, and the release that began this run did not "
-            "correct that. If it ran on 4.57, as on a trn1, it trained another model: start again with --overwrite."
-        )
-
-
-def require_same(record: RunRecord, identity: Identity, folder: str) -> None:
-    changes = changes_since(record, identity)
+def refuse_changes(record: RunRecord, changes: dict[str, str], location: str) -> None:
     if not changes:
         return
-    found = f"{folder} holds a {'finished' if record.finished else 'stopped'} run of another job: "
+    found = f"{location} holds a {'finished' if record.finished else 'stopped'} run of another job: "
     found += f"{'; '.join(changes.values())}."
-    if not set(changes) <= set(_DATA):
+    if changes.keys() - {*_DATA, *READING_KEYS}:
         raise Refused(f"{found}\nChoose another output_dir, or start again with --overwrite.")
-    cause, remedy = "The data, the tokenizer or the chat template has changed.", "restore what changed"
-    if record.is_of_first_release:
-        cause = (
-            "An earlier release began the run. If your files are unchanged, this release reads them more exactly: it "
-            "scores only the assistant's turns, takes as the prompt what generation sees, and loses no text."
-        )
-        remedy = "finish it with the release that began it, and the same files"
+    finish = "" if record.finished else "- add dataset.train=null, to finish on the examples that the run keeps;\n"
     raise Refused(
-        f"{found}\nThe data now gives other tokens than the run began with, and old and new ones are never mixed. "
-        f"{cause} `neuron-po plan JOB --show 3` shows today's tokens. To go on:\n"
-        f"- {remedy};\n"
-        f"- or `neuron-po export {folder}`, and train on in another output_dir with adapter={folder}/adapter;\n"
-        "- or start again with --overwrite."
+        f"{found}\nThe data now gives other tokens than the run began with. Restore what changed, or:\n{finish}"
+        f"- train on from it in another output_dir, with adapter={shlex.quote(location)};\n"
+        "- start again with --overwrite."
     )
+
+
+def require_same(record: RunRecord, identity: Identity, location: str) -> None:
+    refuse_changes(record, changes_since(record, identity), location)
+
+
+def warn_if_rope_was_misread(record: RunRecord, weights: Weights) -> None:
+    migrate.warn_if_rope_was_misread(record.format_1, weights.source, weights.settings)

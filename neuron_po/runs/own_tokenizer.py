@@ -8,6 +8,7 @@ from neuron_po.errors import Refused
 from neuron_po.files import files_under, read_json
 from neuron_po.job import Job
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, stored_tokens, tokenizer_source
+from neuron_po.runs import migrate
 from neuron_po.runs.folder import ADAPTER, GENERATION_CONFIG, MERGED, START_TOKENIZER, RunFolder
 from neuron_po.runs.record import RunRecord
 
@@ -47,11 +48,12 @@ def load(copy: Path, job: Job, record: RunRecord, adapter: Path) -> Renderer:
     # The copy holds the template and the added tokens already.
     template = job.dataset.chat_template if job.dataset.chat_template in ("auto", "none") else "model"
     renderer = load_renderer(_with_template(job, template), str(copy), record.kept.date)
-    added = record.added_tokens
-    if added is None:
+
+    def model_size() -> int:
         source = tokenizer_source(job.model, Path(job.adapter) if job.adapter else None)
-        original = load_renderer(_with_template(job, "none"), source, record.kept.date)
-        added = list(range(len(original.tokenizer), len(renderer.tokenizer)))
+        return len(load_renderer(_with_template(job, "none"), source, record.kept.date).tokenizer)
+
+    added = migrate.added_tokens(record.format_1, record.added_tokens, model_size, len(renderer.tokenizer))
     trained = sorted(set(stored_tokens(read_json(adapter / ADAPTER_CONFIG))))
     stop_ids = dict.fromkeys([*renderer.stop_ids, *_stop_ids(copy)])
     return replace(renderer, added=added, trained=trained, stop_ids=list(stop_ids))

@@ -18,10 +18,10 @@ from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
 from neuron_po.model.weights.adapter import flatten
 from neuron_po.model.weights.weights import Weights
-from neuron_po.runs import checkpoints, exports, own_tokenizer
+from neuron_po.runs import checkpoints, exports, migrate, own_tokenizer
 from neuron_po.runs.exports import Progress
 from neuron_po.runs.folder import ADAPTER, RUN, START_ADAPTER, RunFolder, run_folder_of
-from neuron_po.runs.identity import MACHINE_KEYS, differences, dotted, model_digests, settings, warn_if_rope_was_misread
+from neuron_po.runs.identity import MACHINE_KEYS, differences, dotted, model_digests, settings
 from neuron_po.runs.record import RunRecord
 from neuron_po.runs.view import JOB, RunView
 
@@ -78,7 +78,7 @@ class StoredRun:
             return _result_in(last, finished=True)
         export, name = self.path / ADAPTER, f"{ADAPTER}/{ADAPTER_WEIGHTS}"
         held = exports.trained_steps(export)
-        is_final = held == steps or (held is None and ADAPTER in exports.PACKAGES[load_job(self.path / JOB).packaging])
+        is_final = held == steps or (held is None and ADAPTER in exports.PACKAGES[self.own_job.packaging])
         if not is_final or self.folder.is_altered(name) or not (self.path / name).is_file():
             raise Refused(
                 f"The result of {self.path} is gone: {last.name} cannot be used ({fault}), and {ADAPTER}/ does not "
@@ -99,7 +99,14 @@ class StoredRun:
         return None
 
     def trained_on_chats(self) -> bool:
-        return any("chat turns" in layout for layout in RunView.read(self.folder.path).insights["data"]["layouts"])
+        return self.record.chats or any(
+            "chat turns" in layout for layout in RunView.read(self.folder.path).insights["data"]["layouts"]
+        )
+
+    @cached_property
+    def own_job(self) -> Job:
+        """As it was trained, whatever the overrides say."""
+        return load_job(self.folder.path / JOB)
 
     def adapter(self, model_spec: ModelSpec, weights: Weights) -> Tensor:
         """The trained values, in the order of the blueprint's flat buffer."""
@@ -107,7 +114,7 @@ class StoredRun:
         for key, source in (("model", model_spec.source), ("adapter", model_spec.adapter)):
             if digests[key] != self.record.identity[key]:
                 raise Refused(f"{key}: {source} is not the {key} that {self.folder.path} was trained on.")
-        warn_if_rope_was_misread(self.record, weights)
+        migrate.warn_if_rope_was_misread(self.record.format_1, weights.source, weights.settings)
         try:
             stored = load_file(self.trained.file)
         except SafetensorError as error:
@@ -115,6 +122,18 @@ class StoredRun:
         if {name: tuple(tensor.shape) for name, tensor in stored.items()} != model_spec.trainable():
             raise Refused(f"{self.trained.file} does not have the layout that {self.folder.path / JOB} describes.")
         return flatten(model_spec, stored)
+
+    def adapter_folder(self) -> Path | None:
+        """A folder that holds its result as a PEFT adapter, to train on from. None if it must be exported first."""
+        export, file, progress = self.path / ADAPTER, self.trained.file, self.trained.progress
+        is_whole = (export / ADAPTER_WEIGHTS).is_file() and not self.folder.is_altered(f"{ADAPTER}/{ADAPTER_WEIGHTS}")
+        if is_whole and exports.trained_steps(export) == progress.trained_steps:
+            return export
+        # A checkpoint has no tokenizer, so it would lose a template or tokens that the run brought.
+        has_own_tokenizer = self.own_job.adapter or self.own_job.dataset.chat_template not in ("auto", "model", "none")
+        if file.name != ADAPTER_WEIGHTS or has_own_tokenizer or self.record.added_tokens:
+            return None
+        return file.parent
 
     def view(self) -> RunView:
         """The log as it was when the run had this adapter."""

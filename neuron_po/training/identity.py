@@ -1,22 +1,98 @@
-"""The identity of the job that the ranks were given."""
+"""Check a job against what its folder holds, and settle whether it begins a run, resumes one, or is refused."""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 from neuron_po.data.examples import Examples
+from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused
+from neuron_po.job import Job
 from neuron_po.learner.open import Model
+from neuron_po.planning import summary
 from neuron_po.planning.setup import Setup
-from neuron_po.runs.identity import model_digests, settings
-from neuron_po.runs.record import Identity
+from neuron_po.runs import migrate
+from neuron_po.runs.examples import Sources, TrainingData, for_training
+from neuron_po.runs.extending import extends
+from neuron_po.runs.folder import RunFolder
+from neuron_po.runs.identity import changes_since, model_digests, refuse_changes, settings
+from neuron_po.runs.record import Identity, RunRecord
+from neuron_po.runs.s3.fetching import local_inputs
+from neuron_po.runs.starting import Start
 
 
-def identify(setup: Setup, examples: Examples, policy: Model, reference: Model | None, ranks: Ranks) -> Identity:
-    """All that decides the result. Files count by their contents, so they may move."""
+@dataclass
+class Run:
+    """A job that has passed its checks. Nothing in its folder has been touched yet."""
+
+    given: Job
+    """As the user wrote it, with the run's values for what it leaves out. The model's job has local files for URLs."""
+    folder: RunFolder
+    model: Model
+    data: TrainingData
+    schedule: Schedule
+    record: RunRecord
+    previous: RunRecord | None
+    """Of the run that this one resumes."""
+
+
+def check_run(start: Start, folder: RunFolder, ranks: Ranks, train_dataset: Any, eval_dataset: Any) -> Run:
+    """On every rank."""
+    previous = start.previous
+    model = Model(local_inputs(start.job_to_open(folder), data=False), constants=previous.kept if previous else None)
+    setup = model.setup
+    # Nodes may disagree on the date, at midnight or by time zone.
+    setup.renderer.date = setup.kept.date = ranks.share(setup.kept.date)
+    data = for_training(Sources(setup, train_dataset, eval_dataset), start, folder, ranks)
+    examples = data.examples
+    summary.require_trainable(setup, examples)
+    if setup.job.objective.needs_baseline and len(examples.train) == 1:
+        raise Refused("dataset.train: KTO's baseline needs at least two examples.")
+    # A start adapter that does not fit is refused here, before the folder is written to.
+    _ = model.adapter, model.reference and model.reference.adapter
+
+    record = RunRecord(
+        kept=setup.kept,
+        identity=_identity(model, ranks),
+        chats=bool(examples.chats),
+        inputs=data.inputs,
+        examples=examples.digest(),
+        added_tokens=setup.renderer.added,
+        left_out=start.left_out,
+    )
+    if ranks.share([record.identity, record.examples]) != [record.identity, record.examples]:
+        raise Refused(f"Rank {ranks.rank} was given another job or other data than rank 0.")
+    schedule = Schedule(examples)
+    if previous := _resumed(start, record, data, schedule, folder, ranks):
+        record.id = previous.id
+        migrate.warn_if_rope_was_misread(previous.format_1, model.weights.source, model.weights.settings)
+    return Run(start.job, folder, model, data, schedule, record, previous)
+
+
+def _identity(policy: Model, ranks: Ranks) -> Identity:
+    """All but the examples that decides the result. Files count by their contents, so they may move."""
 
     def digests(model: Model | None) -> Identity | None:
         return ranks.share(model_digests(model.model_spec, model.weights) if model and ranks.leads else None)
 
-    identity = settings(setup.job) | examples.digests() | (digests(policy) or {})
-    identity |= {"precision": setup.choice.precision, "reference": digests(reference)}
-    if ranks.share(identity) != identity:
-        raise Refused(f"Rank {ranks.rank} was given another job or other data than rank 0.")
-    return identity
+    identity = settings(policy.setup.job) | (digests(policy) or {})
+    return identity | {"precision": policy.setup.choice.precision, "reference": digests(policy.reference)}
+
+
+def _resumed(
+    start: Start, record: RunRecord, data: TrainingData, schedule: Schedule, folder: RunFolder, ranks: Ranks
+) -> RunRecord | None:
+    if (previous := start.previous) is None:
+        return None
+    changes = changes_since(previous, record.identity) | data.changes
+    if not start.has_results:
+        return None if changes or previous.examples != record.examples else previous
+    is_longer = ranks.leads and extends(start, set(changes), schedule.steps, schedule.steps_per_epoch, folder)
+    if ranks.share(is_longer):
+        return replace(previous, finished=False)
+    refuse_changes(previous, changes, start.job.output_dir)
+    return previous
+
+
+def identify(setup: Setup, examples: Examples, policy: Model, reference: Model | None, ranks: Ranks) -> Identity:
+    return _identity(policy, ranks) | examples.digests()

@@ -1,7 +1,9 @@
 """What the first rank writes into the run's folder, and when."""
 
+import json
 import math
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from neuron_po import console
 from neuron_po.data.examples import unmarked
+from neuron_po.data.saved import save_examples
 from neuron_po.data.schedule import Schedule
 from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Refused
@@ -25,9 +28,19 @@ from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import Setup
 from neuron_po.reports import page
-from neuron_po.runs import checkpoints, exports, starting
+from neuron_po.runs import checkpoints, exports, prompts, starting
 from neuron_po.runs.exports import Progress
-from neuron_po.runs.folder import MERGED, REPORT, RUN, SCORES, START_ADAPTER, START_TOKENIZER, RunFolder
+from neuron_po.runs.folder import (
+    EXAMPLES,
+    MERGED,
+    REPORT,
+    ROLLOUTS,
+    RUN,
+    SCORES,
+    START_ADAPTER,
+    START_TOKENIZER,
+    RunFolder,
+)
 from neuron_po.runs.history import History
 from neuron_po.runs.record import RunRecord
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE, RunView
@@ -77,7 +90,7 @@ class Outputs:
                 "free. Free some space, or choose another."
             )
 
-    def begin(self, record: RunRecord, fresh: bool) -> None:
+    def begin(self, record: RunRecord, fresh: bool, keeps_examples: bool = False) -> None:
         """A bucket is waited for here, so that it never holds one run's run.json beside another's checkpoints."""
         if fresh:
             self.folder.remove(self.folder.ledger(), first=[RUN], wait=True)
@@ -87,6 +100,12 @@ class Outputs:
             if not self.folder.changed([JOB]):
                 write_job(self.job, self.setup.choice.precision, scratch)
             record.write(scratch)
+            examples = self.schedule.examples
+            if not keeps_examples:
+                save_examples(examples, scratch / EXAMPLES)
+            hashes = examples.text_hashes[examples.train], examples.text_hashes[examples.eval]
+            if seen := prompts.of_new_run(self.job, self.folder, *hashes, is_resumed=not fresh):
+                seen.write(scratch)
             if not self.folder.present(f"{START_TOKENIZER}/"):
                 (scratch / START_TOKENIZER).mkdir()
                 save_tokenizer(self.model_spec, self.setup.renderer, self.weights, scratch / START_TOKENIZER)
@@ -99,6 +118,12 @@ class Outputs:
     def keep_reference(self, scores: np.ndarray) -> None:
         with self.folder.writing() as scratch:
             write_scores(scratch / SCORES, scores)
+
+    def keep_rollouts(self, step: int, groups: Iterable[dict[str, Any]]) -> None:
+        with self.folder.writing() as scratch:
+            (scratch / ROLLOUTS).mkdir()
+            lines = "".join(json.dumps(group) + "\n" for group in groups)
+            (scratch / ROLLOUTS / f"step-{step}.jsonl").write_text(lines, encoding="utf-8")
 
     def note_evaluation(self, history: History, outcome: Outcome, adapter: Tensor) -> None:
         examples, decode = self.schedule.examples, self.setup.renderer.tokenizer.decode
@@ -118,17 +143,19 @@ class Outputs:
         varies = longer.std() > 0 and outcome.margins.std() > 0
         history.insights["length_correlation"] = float(np.corrcoef(longer, outcome.margins)[0, 1]) if varies else None
         if self.job.train.generate_during_eval:
-            prompts = [ids.tolist() for number in examples.eval[:SAMPLES_LOGGED] if len(ids := examples[number].prompt)]
+            questions = [
+                ids.tolist() for number in examples.eval[:SAMPLES_LOGGED] if len(ids := examples[number].prompt)
+            ]
             texts = answer(
                 self.model_spec,
                 self.setup.renderer,
                 self.weights,
                 adapter.cpu(),
                 self.setup.choice.precision,
-                prompts,
+                questions,
                 SAMPLE_TOKENS,
             )
-            for prompt, text in zip(prompts, texts, strict=True):
+            for prompt, text in zip(questions, texts, strict=True):
                 sample = {"step": history.step, "prompt": decode(prompt[-SHOWN_TOKENS:]), "answer": text}
                 history.insights.setdefault("samples", []).append(sample)
                 console.say(f"Sample at step {history.step}: {sample['prompt'][-80:]!r} -> {text!r}")

@@ -48,6 +48,12 @@ def without_digests(folder):
     shutil.rmtree(folder / "start_tokenizer")
     for marker in folder.glob("*/export.json"):
         marker.unlink()
-    edit_json(folder / "run.json", added_tokens=None)
+    shutil.rmtree(folder / "start_examples")
+    (folder / "prompts.safetensors").unlink()
+    record = json.loads((folder / "run.json").read_text())
+    kept = record["kept"] | {"row": record["kept"].get("max_example_tokens", record["kept"].get("row"))}
+    identity = record["identity"] | {"dataset.train": "unknown", "dataset.eval": "unknown"}
+    old = {"format_version": 1, "kept": kept, "identity": identity, "finished": record["finished"]}
+    (folder / "run.json").write_text(json.dumps(old))
     names = [name for name in json.loads((folder / ".neuron_po.files").read_text()) if (folder / name).exists()]
     (folder / ".neuron_po.files").write_text(json.dumps(names))

@@ -183,8 +183,8 @@ def test_the_best_adapter_is_exported_and_patience_ends_the_run_on_all_ranks(job
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint-2/checkpoint.json"])
 def test_a_newer_format_is_refused_by_name(stopped, name):
-    edit_json(f"stopped/{name}", format_version=2)
-    with pytest.raises(Refused, match=f"{name} has format_version 2"):
+    edit_json(f"stopped/{name}", format_version=3)
+    with pytest.raises(Refused, match=f"{name} has format_version 3"):
         neuron_po.train(stopped)
 
 

@@ -111,7 +111,6 @@ def test_a_run_of_the_first_release_on_a_rope_that_4_misreads_is_warned_of(job, 
     assert logps(neuron_po.train(made)) and "misreads" not in capsys.readouterr().err
     without_digests("run")
     assert logps("run") and "misreads" in capsys.readouterr().err
-    assert neuron_po.train(made) and "misreads" in capsys.readouterr().err
 
 
 def test_an_export_holds_the_step_that_the_run_had_when_its_lock_was_free(stopped, monkeypatch):

@@ -3,9 +3,10 @@
 import fnmatch
 import glob
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
@@ -13,10 +14,12 @@ from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.job.data import Source
+from neuron_po.job.schema import Reference
 from neuron_po.runs.folder import CHECKPOINT, LEDGER, MERGED, RUN, is_output, top
 from neuron_po.storage.bucket import SCHEME, Bucket, Listing, is_url
 from neuron_po.storage.local_copy import LocalCopy
 
+Holder = TypeVar("Holder", Job, Reference)
 _GLOB = re.compile(r"[*?[]")
 _MODEL_FILE = re.compile(r"([^/]+\.(json|model|txt|safetensors)|(additional_chat_templates/)?[^/]+\.jinja)")
 
@@ -48,7 +51,23 @@ def local_inputs(job: Job, weights: bool = True, data: bool = True, template: bo
             return local_data(url, key) if is_needed else url
         return _local_model(url, key, weights or key.endswith("adapter"))
 
-    return with_inputs(job, fetch)
+    local = with_inputs(job, fetch)
+    reference = local.reference and job.reference and _with_adapter_of_run(local.reference, job.reference, "reference.")
+    return _with_adapter_of_run(local, job, "").model_copy(update={"reference": reference})
+
+
+def _with_adapter_of_run(local: Holder, given: Holder, prefix: str) -> Holder:
+    """`adapter` may name a whole run."""
+    if not (local.adapter and Path(local.adapter).is_absolute() and Path(local.adapter, RUN).is_file()):
+        return local
+    from neuron_po.runs.stored import open_run
+
+    if (folder := open_run(Path(local.adapter)).adapter_folder()) is None:
+        raise Refused(
+            f"{prefix}adapter: {given.adapter} is a run whose adapter/ does not hold its result. "
+            f"Run `neuron-po export {shlex.quote(str(given.adapter))} packaging=adapter` first."
+        )
+    return local.model_copy(update={"adapter": str(folder)})
 
 
 def _download(bucket: Bucket, listing: Listing, wanted: list[str], purpose: str) -> Path:
@@ -63,6 +82,8 @@ def _download(bucket: Bucket, listing: Listing, wanted: list[str], purpose: str)
 def _local_model(url: str, key: str, weights: bool) -> str:
     bucket = Bucket(url, key)
     listing = bucket.listing()
+    if RUN in listing and key.endswith("adapter"):
+        return str(local_run(url))
     names = [name for name in listing if _MODEL_FILE.fullmatch(name)]
     if not names:
         raise Refused(f"{key}: there is no model or adapter at {url}. Give the prefix that holds its files.")
