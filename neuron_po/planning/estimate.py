@@ -21,6 +21,7 @@ from neuron_po.job.schema import MAX_BATCH_TOKENS
 from neuron_po.model.describe.config import load_config
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.probe.probe import with_packing_mode
+from neuron_po.planning.checks import require_sound
 from neuron_po.planning.cost import Cost
 from neuron_po.planning.demand import Demand
 from neuron_po.planning.layout import most_sharded, quantized
@@ -28,7 +29,6 @@ from neuron_po.planning.prices import price_list
 from neuron_po.planning.setup import Setup, prepare
 from neuron_po.planning.shapes import Needs, fastest, fitted, holding
 from neuron_po.planning.spent import Spent
-from neuron_po.planning.summary import require_sound
 from neuron_po.planning.work import Work, count_work, least_seconds
 
 # How far from its own rate a like run may be.

@@ -42,6 +42,8 @@ class Setup(Placement):
     renderer: Renderer
     compiler: Compiler | None
     kept: RunConstants
+    is_of_a_run: bool
+    """Whether the run has begun, and so passed the checks of its day."""
 
     @property
     def router_coefficient(self) -> float:
@@ -109,8 +111,11 @@ def prepare(
     if reference and reference.stock_config.is_encoder_decoder != model_spec.stock_config.is_encoder_decoder:
         raise Refused("reference: only one of it and the model has an encoder, so their scores cannot be compared.")
     format = batch_format(job, model_spec)
-    kept = kept or RunConstants(today, choice.precision, format.example_tokens)
-    setup = Setup(job, choice, model_spec, reference, format, Layout(), renderer, compiler_for(job, choice), kept)
+    constants, compiler = (
+        kept or RunConstants(today, choice.precision, format.example_tokens),
+        compiler_for(job, choice),
+    )
+    setup = Setup(job, choice, model_spec, reference, format, Layout(), renderer, compiler, constants, kept is not None)
     if format.context_rows > 1 and setup.cannot_chain_rows:
         setup = setup.with_rows(format.context_rows * format.tokens, format.example_tokens)
     setup.layout = layout or choose_layout(setup)

@@ -185,3 +185,13 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(job, llama):
     assert len(remedies) >= 3
     for line in remedies:
         assert neuron_po.plan(made, overrides=line.partition("(")[0].split())["memory"]["total"] < 16 * 2**30
+
+
+def test_a_job_may_repeat_its_start_adapters_layout_but_not_ask_for_another(job, zoo):
+    made = job(adapter=zoo.adapter(zoo.model()))
+    stored = json.loads(Path(made["adapter"], "adapter_config.json").read_text())
+    same = {"rank": stored["r"], "alpha": stored["lora_alpha"], "target_modules": stored["target_modules"]}
+    assert neuron_po.plan(made | {"lora": same})["trainable_parameters"] == neuron_po.plan(made)["trainable_parameters"]
+    for key, value in {"rank": 16, "alpha": 32, "target_modules": ["k_proj"]}.items():
+        with pytest.raises(Refused, match=f"lora.{key}: the start adapter has"):
+            neuron_po.plan(made | {"lora": same | {key: value}})
