@@ -113,14 +113,17 @@ def test_a_base_model_learns_to_stop_and_dpo_continues_from_it(job, zoo):
     assert "the cat" in cli("sample", "run", "why").out
 
 
-def test_untrained_rows_in_use_are_warned_of_with_the_line_that_trains_them(job, zoo, capsys):
+def test_untrained_rows_in_use_are_refused_with_the_line_that_trains_them(job, zoo, capsys):
     model = Path(shutil.copytree(zoo.model(), "model")) / "model.safetensors"
     tensors = load_file(model)
     tensors["model.embed_tokens.weight"][2] = 0
     save_file(tensors, model, {"format": "pt"})
-    neuron_po.train(job(model="model", train__max_steps=1))
-    assert "lora: {trainable_tokens: ['<|im_end|>']}" in capsys.readouterr().err
-    neuron_po.train(job(model="model", train__max_steps=1, lora__trainable_tokens=["<|im_end|>"]), overwrite=True)
+    made = job(model="model", train__max_steps=1)
+    with pytest.raises(neuron_po.Refused, match="look untrained") as refusal:
+        neuron_po.train(made)
+    training, _ = re.findall(r"'(lora.trainable_tokens=.*?)'", str(refusal.value))
+    assert neuron_po.plan(made, overrides=[training])["trained_tokens"] == ["<|im_end|>"]
+    neuron_po.train(made, overrides=[training])
     assert "look untrained" not in capsys.readouterr().err
 
 
