@@ -4,6 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
-from neuron_po.learner.passes import Passes
+from neuron_po.learner.learner import Learner
+from neuron_po.learner.open import Model
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.planning.setup import Setup
 from neuron_po.training.reference import ReferenceScores
@@ -57,7 +59,7 @@ class DryRun:
         with world_of(setup.layout.world):
             backend = XlaBackend(setup.choice, False, Mesh.consecutive(0, setup.layout))
             backend.put, backend.program = _put, self._program
-            self.engine = Engine(setup.spec(setup.model_spec, trains=True), backend, Zeros(setup.model_spec), None)
+            self.engine = Engine(setup.spec(setup.model_spec, trains=True), backend, Zeros(setup.model_spec))
 
     def _program(self, function: Callable[..., Any]) -> Callable[..., Any]:
         graph = None
@@ -81,13 +83,14 @@ class DryRun:
         """The graphs that it took."""
         for graph in self.graphs:
             graph.calls.clear()
-        job, examples = schedule.examples.job, schedule.examples
-        passes, reference = Passes(self.engine, job.objective, job.packing, Ranks()), ReferenceScores(schedule)
-        passes.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
+        model, reference = Model(schedule.examples.job), ReferenceScores(schedule)
+        vars(model).update(setup=self.setup, adapter=torch.zeros(self.setup.model_spec.trainable_count))
+        device: Any = SimpleNamespace(ranks=Ranks(), engine=lambda *_: self.engine)
         with world_of(self.setup.layout.world):
+            learner = Learner.on(model, device, trains=True)
             self.phase = "reference"
-            reference.compute(passes, uuid.uuid4().hex, lambda: None)
-            self.phase, steps = "steps", Steps(schedule, passes, reference)
+            reference.compute(learner, uuid.uuid4().hex, lambda: None)
+            self.phase, steps = "steps", Steps(schedule, learner, reference)
             for number in range(schedule.steps):
                 steps.train(number)
         return [graph for graph in self.graphs if graph.calls]

@@ -19,7 +19,10 @@ from neuron_po.backends.eager import Backend, keep_freed_memory
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.learner.launch import claim_process
-from neuron_po.learner.loading import Model
+from neuron_po.learner.device import open_device
+from neuron_po.learner.graphs import Graphs
+from neuron_po.learner.learner import Learner
+from neuron_po.learner.open import open_model
 from neuron_po.planning.setup import Setup, prepare
 from neuron_po.training.reference import ReferenceScores
 from neuron_po.training.steps import Steps
@@ -59,15 +62,16 @@ def main(scratch: Path) -> None:
     rows = sets.load(sys.argv[2], Path(sys.argv[1]), tokenizer(), int(sys.argv[3]) if sys.argv[3:] else STEP)
     (scratch / "rows.json").write_text(json.dumps(rows))
     job = {"type": "dpo", "model": MODEL, "backend": "cpu", "dataset": {"train": scratch / "rows.json"}}
-    setup, ranks = prepare(neuron_po.load_job(job)), Ranks()
-    passes = Model.open(setup, setup.model_spec, ranks).load(setup, Backend(setup.choice), ranks, trains=True)
-    schedule = Schedule(setup.load_examples())
+    model = open_model(job)
+    schedule = Schedule(model.setup.load_examples())
     reference = ReferenceScores(schedule)
-    with Stopwatch(setup) as watch:
-        reference.compute(passes, "profile", lambda: None)
-        steps = Steps(schedule, passes, reference)
-        for number in range(schedule.steps):
-            steps.train(number)
+    with open_device(Graphs(model.setup, Ranks())) as device:
+        learner = Learner.on(model, device, trains=True)
+        with Stopwatch(model.setup) as watch:
+            reference.compute(learner, "profile", lambda: None)
+            steps = Steps(schedule, learner, reference)
+            for number in range(schedule.steps):
+                steps.train(number)
     show({"seconds_in_operators": round(watch.seconds.total(), 2), "calls": watch.calls.total()})
     for name, seconds in watch.seconds.most_common(LISTED):
         rate = {"GFLOP_s": round(watch.flops[name] / seconds / 1e9)} if name in watch.flops else {}

@@ -19,7 +19,10 @@ from neuron_po.data.examples import Example
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.optimizer import AdamStep
-from neuron_po.learner.loading import Model
+from neuron_po.learner.device import open_device
+from neuron_po.learner.graphs import Graphs
+from neuron_po.learner.learner import Learner
+from neuron_po.learner.open import Model
 from neuron_po.planning.setup import describe_model, prepare
 
 TOKENS = 512
@@ -44,16 +47,16 @@ def peak_anonymous() -> Iterator[list[int]]:
 
 
 def one_rank(folder: str) -> None:
-    ranks, setup = Ranks(), prepare(job_for(folder))
-    backend, before = Backend(setup.choice), memory_field("RssAnon")
-    backend.start(ranks, setup.layout)
-    with peak_anonymous() as loading:
-        passes = Model.open(setup, setup.model_spec, ranks).load(setup, backend, ranks, trains=True)
-    ids = np.random.RandomState(0).randint(1000, size=TOKENS // 4)
-    (chain,) = passes.prepare([Example(np.tile(ids, 2), [ids, ids[::-1]])]).chains
-    with peak_anonymous() as stepping:
-        passes.engine.accumulate(chain, np.ones((1, 2, 2)))
-        norm = float(passes.engine.update(AdamStep.of(1, 1e-4)))
+    model = Model(job_for(folder))
+    setup, ids = model.setup, np.random.RandomState(0).randint(1000, size=TOKENS // 4)
+    with open_device(Graphs(setup, Ranks())) as device:
+        before = memory_field("RssAnon")
+        with peak_anonymous() as loading:
+            learner = Learner.on(model, device, trains=True)
+        (chain,) = learner.passes.prepare([Example(np.tile(ids, 2), [ids, ids[::-1]])]).chains
+        with peak_anonymous() as stepping:
+            learner.engine.accumulate(learner.state, chain, np.ones((1, 2, 2)))
+            norm = learner.update(1e-4)
     size = (Path(folder) / "model.safetensors").stat().st_size
     sizes = {
         "checkpoint": size,

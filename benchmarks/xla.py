@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import neuron_po
 from benchmarks import sets
@@ -25,9 +26,13 @@ from neuron_po.engine.engine import Engine
 from neuron_po.learner.launch import claim_process
 from neuron_po.learner.passes import Passes
 from neuron_po.planning.advice import advice
+from neuron_po.planning.cost import Cost
+from neuron_po.planning.demand import Demand
+from neuron_po.planning.work import count_work
 from neuron_po.planning.setup import Setup, prepare
 
 MOST_PAIRS = 512
+SHAPE_OVERRIDE = r"(?:shape|context|scored_tokens|train.gradient_checkpointing)=[^ ]*[\w\]]"
 # Tracing costs the same at any width, and a narrow model keeps the plugin's own work out of the way.
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_key_value_heads": 8, "vocab_size": 49152}
 BATCHES = 20
@@ -53,40 +58,49 @@ class Planner:
         job = neuron_po.load_job(self.path, [*self.overrides, f"train.batch_size={self.batch}", *overrides])
         return prepare(job, planning=True, renderer=self.shipped.renderer)
 
-    def advised_shape(self) -> list[str]:
-        """The job's row, doubled until it cuts no example; then `plan`'s advice, if that is a shape."""
-        row = self.shipped.job.shape[1]
-        while (examples := (setup := self.setup(f"shape=[1,{row}]")).load_examples()).was_cut.any():
-            row *= 2
-        advised = re.findall(r"(?:shape|context)=\S+", advice(setup, Schedule(examples)) or "")
-        return advised or [f"shape=[1,{row}]"]
+    def advised(self) -> list[str]:
+        """The overrides that `plan` asks for where an example is too long, and then those that it advises."""
+        setup, overrides = self.setup(), []
+        try:
+            setup.with_room_for(setup.load_examples())
+        except neuron_po.Refused as refusal:
+            overrides = re.findall(SHAPE_OVERRIDE, str(refusal))
+        setup = self.setup(*overrides)
+        overrides += re.findall(SHAPE_OVERRIDE, advice(setup, Schedule(setup.load_examples())) or "")
+        return list({override.partition("=")[0]: override for override in overrides}.values())
 
 
 def device_work(run: DryRun, setup: Setup) -> dict[str, Any]:
-    schedule, layout = Schedule(setup.load_examples()), setup.layout
+    schedule, world = Schedule(setup.load_examples()), setup.layout.world
     examples, graphs = schedule.examples, run.train(schedule)
-    real, least = Counter[str](), Counter[str]()
+    flops, least, total = Counter[str](), Counter[str](), Cost()
     for graph in graphs:
-        real += {kind: flops * graph.calls.total() * layout.world for kind, flops in graph.cost.flops.items()}
+        cost, calls = graph.cost, graph.calls.total() * world
+        flops += {kind: count * calls for kind, count in cost.flops.items()}
+        total += calls * Cost(cost.flops.total(), cost.elementwise, cost.bytes)
     for number in range(schedule.steps):
         step = [examples[member] for member in schedule[number].examples]
         least += least_flops(step, setup.model_spec.config, setup.job.lora.rank)
-    # The frozen matmuls cost the same for every slot, so they tell how many slots hold a distinct token.
-    useful = least["frozen"] / real["frozen"]
-    parts = {kind: real[kind] * useful for kind in least} | {"padding": real.total() * (1 - useful)}
+    assert setup.rates is not None
+    pairs, seconds = len(examples.train), setup.rates.seconds(total)
+    counted = setup.rates.seconds(sum(count_work(setup, Demand.of_data(schedule)).values(), Cost()))
     return {
-        "pairs": len(examples.train),
-        "GFLOP_a_pair": round(real.total() / len(examples.train) / 1e9, 1),
-        "least_GFLOP_a_pair": round(least.total() / len(examples.train) / 1e9, 1),
-        "times_the_least": round(real.total() / least.total(), 3),
-        "parts": {kind: round(flops / least.total(), 3) for kind, flops in parts.items()},
-        "parts_of_the_least": {kind: round(flops / least.total(), 3) for kind, flops in least.items()},
+        "pairs": pairs,
+        "GFLOP_a_pair": round(total.flops / pairs / 1e9, 1),
+        "times_the_least": round(total.flops / least.total(), 3),
+        "parts": {kind: round(count / least.total(), 3) for kind, count in flops.items()},
+        "parts_of_the_least": {kind: round(count / least.total(), 3) for kind, count in least.items()},
+        "billion_elementwise_a_pair": round(total.elementwise / pairs / 1e9, 2),
+        "core_ms_a_pair": {engine: round(1000 * world * time / pairs, 2) for engine, time in seconds.items()},
+        "estimate_over_counted": {engine: round(counted[engine] / seconds[engine], 3) for engine in seconds},
         "graphs": [
             {
                 "calls": dict(graph.calls),
                 "GFLOP": round(graph.cost.flops.total() / 1e9),
-                "instructions": graph.cost.instructions,
+                "million_elementwise": round(graph.cost.elementwise / 1e6),
+                "MiB_moved": round(graph.cost.bytes / MIB),
                 "MiB_all_reduced": round(graph.cost.reduced_bytes / MIB, 1),
+                "instructions": graph.cost.instructions,
             }
             for graph in graphs
         ],
@@ -99,7 +113,7 @@ def work(options: argparse.Namespace, scratch: Path) -> None:
         planner, runs = Planner(name, scratch, options.overrides), {}
         for set_name, rows in loaded.items():
             planner.take(rows)
-            shape = options.overrides or planner.advised_shape()
+            shape = options.overrides or planner.advised()
             setup = planner.setup(*shape)
             if setup.format not in runs:
                 runs[setup.format] = DryRun(setup)
@@ -116,12 +130,12 @@ def host(options: argparse.Namespace, scratch: Path) -> None:
     for replay in (False, True):
         job = {"type": "dpo", "model": scratch, "backend": "xla", "shape": [1, 32], "replay": replay}
         setup = prepare(neuron_po.load_job(job))
-        engine = Engine(setup.spec(setup.model_spec, trains=True), XlaBackend(setup.choice, replay), None, None)
-        ids, seconds = np.arange(4), []
+        engine = Engine(setup.spec(setup.model_spec, trains=True), XlaBackend(setup.choice, replay), None)
+        ids, seconds, state = np.arange(4), [], engine.load(torch.zeros(setup.model_spec.trainable_count))
         (chain,) = Passes(engine, setup.job.objective, True, Ranks()).prepare([Example(ids, [ids, ids + 1])]).chains
         for _ in range(BATCHES):
             started = time.thread_time()
-            engine.accumulate(chain, np.ones((1, 2, 2)))
+            engine.accumulate(state, chain, np.ones((1, 2, 2)))
             seconds.append(time.thread_time() - started)
             xm.wait_device_ops()
         show({"replay": replay, "host_ms_a_batch": round(1000 * statistics.median(seconds[1:]), 1)})
@@ -131,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("host", help="the host's time for a batch, traced and replayed").set_defaults(run=host)
-    counting = commands.add_parser("work", help="the real graphs' matmul FLOPs, against the least possible")
+    counting = commands.add_parser("work", help="the real graphs' work on each engine, and their FLOPs against the least")
     counting.set_defaults(run=work)
     counting.add_argument("data", type=Path)
     counting.add_argument("--jobs", nargs="+", choices=LLAMAS, default=list(LLAMAS))
