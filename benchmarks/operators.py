@@ -12,18 +12,17 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import neuron_po
 from benchmarks import sets
 from benchmarks.common import MODEL, STEP, show, tokenizer
-from neuron_po.backends.eager import Backend, keep_freed_memory
+from neuron_po.backends.eager import keep_freed_memory
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
-from neuron_po.learner.launch import claim_process
 from neuron_po.learner.device import open_device
 from neuron_po.learner.graphs import Graphs
+from neuron_po.learner.launch import claim_process
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.open import open_model
-from neuron_po.planning.setup import Setup, prepare
+from neuron_po.planning.setup import Setup
 from neuron_po.training.reference import ReferenceScores
 from neuron_po.training.steps import Steps
 

@@ -14,16 +14,14 @@ from safetensors.torch import save_file
 
 import neuron_po
 from benchmarks.common import LLAMAS, MIB, memory_field, run_command, write_config
-from neuron_po.backends.eager import Backend
 from neuron_po.data.examples import Example
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.ranks import Ranks
-from neuron_po.engine.optimizer import AdamStep
 from neuron_po.learner.device import open_device
 from neuron_po.learner.graphs import Graphs
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.open import Model
-from neuron_po.planning.setup import describe_model, prepare
+from neuron_po.planning.setup import describe_model
 
 TOKENS = 512
 

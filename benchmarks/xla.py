@@ -28,8 +28,8 @@ from neuron_po.learner.passes import Passes
 from neuron_po.planning.advice import advice
 from neuron_po.planning.cost import Cost
 from neuron_po.planning.demand import Demand
-from neuron_po.planning.work import count_work
 from neuron_po.planning.setup import Setup, prepare
+from neuron_po.planning.work import count_work
 
 MOST_PAIRS = 512
 SHAPE_OVERRIDE = r"(?:shape|context|scored_tokens|train.gradient_checkpointing)=[^ ]*[\w\]]"
@@ -145,7 +145,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("host", help="the host's time for a batch, traced and replayed").set_defaults(run=host)
-    counting = commands.add_parser("work", help="the real graphs' work on each engine, and their FLOPs against the least")
+    counting = commands.add_parser(
+        "work", help="the real graphs' work on each engine, and their FLOPs against the least"
+    )
     counting.set_defaults(run=work)
     counting.add_argument("data", type=Path)
     counting.add_argument("--jobs", nargs="+", choices=LLAMAS, default=list(LLAMAS))
