@@ -17,7 +17,7 @@ from neuron_po.job.importers.conversion import Conversion, Tool
 from neuron_po.job.overrides import OPTIONAL_SECTIONS, Overrides, assignments, flatten
 from neuron_po.job.paths import anchor
 from neuron_po.job.problems import describe, in_their_words, refuse_unread_format
-from neuron_po.job.schema import JOB_FORMAT, Job
+from neuron_po.job.schema import ADAPTER_LAYOUT, JOB_FORMAT, Job
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 Changes = list[tuple[str, Any]]
@@ -45,7 +45,9 @@ def convert_job(source: JobLike, overrides: Overrides | None = ()) -> str:
 
 
 def dump_job(job: Job) -> str:
-    return documents.to_yaml(job.model_dump(mode="json"))
+    """With every default written out, but for those that a start adapter overrules."""
+    overruled = set(ADAPTER_LAYOUT) - job.lora.model_fields_set if job.adapter else set()
+    return documents.to_yaml(job.model_dump(mode="json", exclude={"lora": overruled}))
 
 
 def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion | None]:

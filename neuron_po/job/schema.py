@@ -12,6 +12,8 @@ from neuron_po.job.train import Train
 from neuron_po.objectives import OBJECTIVES, Objective
 
 JOB_FORMAT = 2
+ADAPTER_LAYOUT = ("rank", "alpha", "target_modules", "expert_rank")
+"""The keys of `lora` that a start adapter settles."""
 MIN_ROW, MAX_BATCH_TOKENS, MAX_CONTEXT_ROWS = 16, 1 << 20, 1024
 
 Target = Literal["auto", "trn1", "trn2", "trn1.2xlarge", "trn1.32xlarge", "trn2.3xlarge", "trn2.48xlarge"]

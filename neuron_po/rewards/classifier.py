@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from neuron_po.data.tokenizer_files import load_tokenizer
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import digest_files, digest_json
@@ -29,7 +28,7 @@ class HostClassifier:
         if ranks.leads:
             # This also refuses a model that has only pickled weights.
             identity = digest_json([digest_files(Checkpoint(source).files), stored_settings(source)])
-            self.tokenizer, self.model = load_tokenizer(source), _load(source)
+            self.tokenizer, self.model = _load(source)
         self.identity = ranks.share(identity)
 
     def score(self, records: list[Record], where: list[str], state: dict[str, Any]) -> Scores:
@@ -70,8 +69,10 @@ class HostClassifier:
         return min(limits)
 
 
-def _load(source: str) -> Any:
+def _load(source: str) -> tuple[Any, Any]:
     try:
+        # The model's own class, which knows whether it takes segment ids.
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         model, found = AutoModelForSequenceClassification.from_pretrained(
             source, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
@@ -79,9 +80,7 @@ def _load(source: str) -> Any:
         raise Refused(f"reward: {source} cannot be loaded as a classifier: {first_line(error)}") from None
     if found["missing_keys"]:
         raise Refused(f"reward: {source} has no trained {min(found['missing_keys'])}, so its rewards would be random.")
-    if (labels := model.config.num_labels) != 1:
-        raise Refused(f"reward: {source} has {labels} labels, and a reward is one number. Call it from a function.")
-    return model.eval()
+    return tokenizer, model.eval()
 
 
 def _as_text(value: Any) -> str:

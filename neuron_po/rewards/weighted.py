@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
@@ -16,6 +17,9 @@ from neuron_po.rewards.functions import Bridge, FunctionScorer
 
 if TYPE_CHECKING:
     from neuron_po.distributed.ranks import Ranks
+    from neuron_po.learner.learner import Learner
+    from neuron_po.learner.open import Model
+    from neuron_po.planning.setup import Setup
 
 
 def reward_sources(reward: Any) -> list[RewardSource]:
@@ -79,22 +83,56 @@ def open_reward(
     *,
     bridge: Bridge | None = None,
     columns: Collection[str] | None = None,
-    policy: Any = None,
+    policy: "Learner | None" = None,
     overrides: Overrides = (),
 ) -> Iterator[Reward]:
     """Import the functions and open the models, on every rank.
 
-    `sources` are RewardSources or their JSON, and `columns` all that the data has. `policy` is the learner that is
-    being trained, if there is one. `overrides` change how a reward model is run.
+    `sources` are RewardSources or their JSON, and `columns` all that the data has. Reward models load beside
+    `policy`, on its device, if there is one. `overrides` change how a reward model is run.
     """
     entries = TypeAdapter(Rewards).validate_python(list(sources))
-    with ExitStack():
-        scorers: list[Scorer] = []
-        for place, entry in enumerate(entries):
-            if entry.is_function:
-                scorers.append(FunctionScorer(entry, place, ranks, bridge, columns))
-            else:
-                from neuron_po.rewards.classifier import HostClassifier
+    # Functions first: a mistake in one is then found before any model loads.
+    scorers: dict[int, Scorer] = {
+        place: FunctionScorer(entry, place, ranks, bridge, columns)
+        for place, entry in enumerate(entries)
+        if entry.is_function
+    }
+    with ExitStack() as stack:
+        if len(scorers) < len(entries):
+            scorers |= _model_scorers(entries, ranks, policy, overrides, stack)
+        yield Reward([scorers[place] for place in range(len(entries))], [entry.weight for entry in entries])
 
-                scorers.append(HostClassifier(str(entry.source), ranks))
-        yield Reward(scorers, [entry.weight for entry in entries])
+
+def engine_models(
+    sources: Sequence[RewardSource], overrides: Overrides = (), policy: "Setup | None" = None
+) -> dict[int, "Model"]:
+    """The sources that run on the engine, by their place. They share the policy's device, or else the first one's."""
+    from neuron_po.rewards.models import beside, open_reward_model
+
+    models: dict[int, Model] = {}
+    for place, entry in enumerate(sources):
+        if not entry.is_function and (model := open_reward_model(str(entry.source), overrides)):
+            host = policy or next((first.setup for first in models.values()), None)
+            models[place] = beside(model, host, takes_its_shape=policy is not None) if host else model
+    return models
+
+
+def _model_scorers(
+    entries: list[RewardSource], ranks: "Ranks", policy: "Learner | None", overrides: Overrides, stack: ExitStack
+) -> dict[int, Scorer]:
+    from neuron_po.learner.device import Device, open_device
+    from neuron_po.learner.graphs import Graphs
+    from neuron_po.rewards.classifier import HostClassifier
+    from neuron_po.rewards.models import ModelScorer
+
+    models = engine_models(entries, overrides, policy.model.setup if policy else None)
+    device, scorers = policy.device if policy else None, dict[int, Scorer]()
+    for place, entry in enumerate(entries):
+        source = str(entry.source)
+        if place in models:
+            device = device or stack.enter_context(open_device(Graphs(models[place].setup, ranks)))
+            scorers[place] = ModelScorer(models[place], Path(source).name, Device(device.backend, ranks, device.graphs))
+        elif not entry.is_function:
+            scorers[place] = HostClassifier(source, ranks)
+    return scorers
