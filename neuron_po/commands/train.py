@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from neuron_po.commands.arguments import TrainResult, held_out_split, require_data
+from neuron_po.commands.arguments import TrainResult, held_out_split
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json
 from neuron_po.job import Job, JobLike, Overrides, load_job
@@ -39,7 +39,6 @@ def train(
     `on_log` is called with each log entry, and each of `callbacks` with each `Event`. `loss` is a loss of your own.
     """
     loaded = load_job(job, overrides) if loss is None else _with_own_loss(job, overrides)
-    require_data(loaded, train_dataset)
     require_clients(loaded)
     arguments: dict[str, Any] = {"require_cache": require_cache, "overwrite": overwrite, "on_log": on_log}
     arguments["command"] = command_line()
@@ -55,7 +54,7 @@ def train(
         held_out = held_out_split(loaded, train_dataset, eval_dataset)
         result = launch(fit, loaded, train_dataset=train_dataset, eval_dataset=held_out, **arguments)
     folder = Path(result["folder"])
-    run = RunView(folder.name, loaded, result["state"], result["insights"])
+    run = RunView(folder.name, load_job(result["job"]), result["state"], result["insights"])
     return TrainResult(
         output_dir=folder,
         steps=run.state["global_step"],

@@ -103,12 +103,12 @@ def reading_settings(job: Job) -> dict[str, Any]:
 
 def asking_as_trained(renderer: Renderer, run: StoredRun) -> Renderer:
     """To a run that trained on conversations, a plain string is a user's turn."""
-    return replace(renderer, wraps_text=True) if renderer.name and run.trained_on_chats() else renderer
+    return replace(renderer, wraps_text=True) if renderer.name and run.record.chats else renderer
 
 
 def warn_of_another_format(run: StoredRun, examples: Examples, key: str) -> None:
     layouts = examples.stores[0].layouts
     is_chat = any("chat turns" in layout for layout in layouts)
-    if layouts and is_chat != run.trained_on_chats():
+    if layouts and is_chat != run.record.chats:
         given, trained = ("conversations", "plain text") if is_chat else ("plain text", "conversations")
         console.warn(f"{key} is read as {given}, and {run.folder.path.name} was trained on {trained}.")

@@ -66,7 +66,7 @@ class Model:
     def renderer(self) -> Renderer:
         """To a run that trained on conversations, a plain string is a user's turn."""
         renderer = self._described[0]
-        was_chat = self.run is not None and renderer.name and self.run.trained_on_chats()
+        was_chat = self.run is not None and renderer.name and self.run.record.chats
         return replace(renderer, wraps_text=True) if was_chat else renderer
 
     @property

@@ -2,56 +2,38 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from neuron_po import console
-from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.distributed.signals import StopRequest, handling
-from neuron_po.errors import Refused
 from neuron_po.exporting.shipping import write_into_run
 from neuron_po.files import digest_files, digest_json, home, read_json, require_writable
 from neuron_po.job import Job
 from neuron_po.learner.device import Device, open_device
 from neuron_po.learner.graphs import Graphs
-from neuron_po.learner.open import Model
 from neuron_po.learner.own_loss import PlainLoss, import_loss, on_first_rank
 from neuron_po.planning import summary
 from neuron_po.reports import terminal
 from neuron_po.reports.trackers import tracking
-from neuron_po.runs import checkpoints, exports, starting
+from neuron_po.runs import checkpoints, exports
 from neuron_po.runs.folder import RUN, RunFolder
 from neuron_po.runs.history import History
-from neuron_po.runs.identity import changes_since, check_own_loss, require_same, warn_if_rope_was_misread
+from neuron_po.runs.identity import check_own_loss
 from neuron_po.runs.inputs import require_inputs_outside
-from neuron_po.runs.record import RunRecord
-from neuron_po.runs.s3.fetching import local_inputs
 from neuron_po.runs.s3.mirror import writable
+from neuron_po.runs.starting import find_start
 from neuron_po.runs.stored import open_run
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 from neuron_po.training.callbacks import Listener
-from neuron_po.training.identity import identify
+from neuron_po.training.identity import Run, check_run
 from neuron_po.training.loading import load_learner
 from neuron_po.training.loop import Loop, OnLog, timing
 from neuron_po.training.outputs import Outputs, write_job
 from neuron_po.training.reference import MovingReference
 from neuron_po.training.steps import Steps
-
-
-@dataclass
-class Run:
-    """A job that has passed its checks. Nothing in its folder has been touched yet."""
-
-    given: Job
-    """As the user wrote it. The model's job has local files in place of URLs."""
-    folder: RunFolder
-    model: Model
-    schedule: Schedule
-    record: RunRecord
-    previous: RunRecord | None
-    """Of the run that this one resumes."""
 
 
 def fit(
@@ -75,18 +57,20 @@ def fit(
     """
     stop, checking = StopRequest(command), History()
     with handling(stop), ExitStack() as stack:
-        folder, previous = _claim_folder(job, ranks, overwrite, stack)
+        folder = _claim_folder(job, ranks, stack)
+        start = find_start(job, folder, overwrite, ranks)
+        job, previous = start.job, start.previous
         if ranks.leads and job.loss.function:
             if own_loss is None:
                 own_loss, loss_source = import_loss(job.loss.function), _source_digest(job.loss.function)
             if previous and previous.loss_source:
                 check_own_loss(previous, loss_source, job.output_dir)
         with timing(checking, "load"):
-            run = _check(job, ranks, folder, previous, train_dataset, eval_dataset)
+            run = check_run(start, folder, ranks, train_dataset, eval_dataset)
         run.record.loss_source = loss_source
         if run.previous and run.previous.finished:
             _complete_packaging(run, ranks)
-            return _result(folder, ranks)
+            return _result(run, ranks)
 
         graphs = device.graphs if device else Graphs(run.model.setup, ranks, require_cache)
         outputs = _announce(run, graphs)
@@ -96,8 +80,11 @@ def fit(
         device = device or stack.enter_context(open_device(graphs))
         loggers = []
         if ranks.leads:
-            outputs.begin(run.record, fresh=run.previous is None)
-            loggers = [stack.enter_context(tracking(run.model.job, history.step)), *filter(None, [on_log])]
+            outputs.begin(run.record, fresh=run.previous is None, keeps_examples=run.data.is_kept)
+            loggers = [
+                stack.enter_context(tracking(run.model.job, history.step, run.record.id)),
+                *filter(None, [on_log]),
+            ]
 
         learner, reference = load_learner(run.model, device, run.schedule, run.record, outputs, history, stop)
         if checkpoint:
@@ -112,53 +99,23 @@ def fit(
         if ranks.leads:
             outputs.finish(run.record, history, adapter, loop.done)
         graphs.settle()
-        return _result(folder, ranks)
+        return _result(run, ranks)
 
 
-def _claim_folder(job: Job, ranks: Ranks, overwrite: bool, stack: ExitStack) -> tuple[RunFolder, RunRecord | None]:
-    """The first rank locks the folder. Every rank learns where it is, and which run it holds."""
-    folder, previous = RunFolder(job.output_dir), None
+def _claim_folder(job: Job, ranks: Ranks, stack: ExitStack) -> RunFolder:
+    """The first rank locks the folder."""
+    folder = RunFolder(job.output_dir)
     if ranks.leads:
         folder = stack.enter_context(writable(job.output_dir))
         require_inputs_outside(job, folder, job.output_dir)
-        previous = None if overwrite else starting.run_to_resume(job, folder)
     if ranks.leads_node:
         require_writable(home(), "NEURON_PO_HOME")
-    path, shared = ranks.share([str(folder.path), previous and asdict(previous)])
-    folder.path = Path(path)
-    return folder, shared and RunRecord.from_dict(shared)
+    return folder
 
 
 def _source_digest(function: str) -> str:
     file, _, name = function.rpartition(":")
     return digest_json([digest_files([Path(file)]), name])
-
-
-def _check(
-    given: Job, ranks: Ranks, folder: RunFolder, previous: RunRecord | None, train_dataset: Any, eval_dataset: Any
-) -> Run:
-    job = local_inputs(starting.with_kept_inputs(given, folder) if previous else given)
-    model = Model(
-        job.model_copy(update={"output_dir": str(folder.path)}), constants=previous.kept if previous else None
-    )
-    setup = model.setup
-    # Nodes may disagree on the date, at midnight or by time zone.
-    setup.renderer.date = setup.kept.date = ranks.share(setup.kept.date)
-    examples = setup.load_examples(train_dataset, eval_dataset)
-    summary.require_trainable(setup, examples)
-    if job.objective.needs_baseline and len(examples.train) == 1:
-        raise Refused("dataset.train: KTO's baseline needs at least two examples.")
-    # A start adapter that does not fit is refused here, before the folder is written to.
-    _ = model.adapter, model.reference and model.reference.adapter
-    identity = identify(setup, examples, model, model.reference, ranks)
-    if previous and changes_since(previous, identity):
-        if ranks.share(ranks.leads and (previous.finished or starting.has_results(folder))):
-            require_same(previous, identity, given.output_dir)
-        previous = None
-    if previous:
-        warn_if_rope_was_misread(previous, model.weights)
-    record = RunRecord(setup.kept, identity, added_tokens=setup.renderer.added)
-    return Run(given, folder, model, Schedule(examples), record, previous)
 
 
 def _announce(run: Run, graphs: Graphs) -> Outputs:
@@ -189,9 +146,9 @@ def _complete_packaging(run: Run, ranks: Ranks) -> None:
         write_into_run(stored, run.folder, lacking)
 
 
-def _result(folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
-    result = None
+def _result(run: Run, ranks: Ranks) -> dict[str, Any]:
+    folder, result = run.folder, None
     if ranks.leads:
         state, insights, record = (read_json(folder.path / name) for name in (TRAINER_STATE, INSIGHTS, RUN))
         result = {"folder": str(folder.path), "state": state, "insights": insights, "finished": record["finished"]}
-    return ranks.share(result)
+    return ranks.share(result) | {"job": run.given.given()}
