@@ -107,7 +107,7 @@ def test_a_file_is_not_continued_when_its_rows_would_be_read_otherwise(trained):
     neuron_po.rank(trained("reward"), ANSWERED, output="ranked.jsonl")
     with pytest.raises(Refused, match=r"another dataset\.chat_template_kwargs"):
         generate(trained(), output="samples.jsonl", overrides="dataset.chat_template_kwargs.enable_thinking=false")
-    with pytest.raises(Refused, match=r"another dataset\.overlong"):
+    with pytest.raises(Refused, match="another reward"):
         neuron_po.rank(trained("reward"), ANSWERED, output="ranked.jsonl", overrides="dataset.overlong=truncate")
 
 
@@ -149,7 +149,7 @@ def test_the_wrong_kind_of_run_or_rows_is_refused(trained):
         (lambda: generate(trained("reward")), "writes no text"),
         (lambda: generate(trained(), temperature=0), "-n 1"),
         (lambda: generate(trained(), output="out.csv"), "JSON Lines"),
-        (lambda: generate(trained(), [*PROMPTS, {"id": 6}], output="out.jsonl"), "row 6"),
+        (lambda: generate(trained(), [*PROMPTS, {"id": 6}], output="out.jsonl"), "record 6"),
         (lambda: neuron_po.rank(trained(), ANSWERED), "needs a reward model"),
         (lambda: neuron_po.rank(trained("reward"), PROMPTS), "list of answers"),
     ):
