@@ -8,7 +8,7 @@ from neuron_po import console
 from neuron_po.data.formats.columns import ANSWER_ROLES, Columns, known_columns
 from neuron_po.data.formats.records import Record
 from neuron_po.data.formats.turns import Turn
-from neuron_po.data.sources.rows import BadRow, Row, column_key
+from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key
 from neuron_po.data.sources.sources import Reader, as_reader
 from neuron_po.data.tokenize.dialect import Dialect, Message
 from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse
@@ -49,36 +49,36 @@ def read_prompts(job: Job, renderer: Renderer, source: Any, key: str = "--prompt
     encoder = Encoder(job, renderer)
     if not renderer.wraps_text and _has_chats(job, encoder, reader):
         encoder = Encoder(job, replace(renderer, wraps_text=True))
-    for number, row in enumerate(reader.rows(known_columns(job.dataset))):
+    for number, row in enumerate(reader.records(known_columns(job.dataset))):
         try:
             if not row.is_empty:
                 yield _prompt(encoder, row, number)
-        except BadRow as error:
+        except BadRecord as error:
             console.warn(f"skipped {skip_or_refuse(job, row, error)}")
 
 
 def prompt_ids(job: Job, renderer: Renderer, prompt: str | list[Message]) -> list[int]:
     job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"columns": {}})})
     try:
-        return _prompt(Encoder(job, renderer), Row("the prompt", {"prompt": prompt}), 0).ids
-    except BadRow as error:
+        return _prompt(Encoder(job, renderer), RawRecord("the prompt", {"prompt": prompt}), 0).ids
+    except BadRecord as error:
         raise Refused(f"The prompt cannot be used: {error}") from None
 
 
 def _has_chats(job: Job, encoder: Encoder, reader: Reader) -> bool:
     """One file has one format, as in training."""
-    for row in reader.rows(known_columns(job.dataset)):
+    for row in reader.records(known_columns(job.dataset)):
         try:
-            if not encoder.layouts.read_prompt(row)[0].is_plain:
+            if not encoder.parser.read_prompt(row)[0].is_plain:
                 return True
-        except BadRow:
+        except BadRecord:
             continue
     return False
 
 
-def _prompt(encoder: Encoder, row: Row, number: int) -> Prompt:
+def _prompt(encoder: Encoder, row: RawRecord, number: int) -> Prompt:
     renderer = encoder.renderer
-    record, columns = encoder.layouts.read_prompt(row)
+    record, columns = encoder.parser.read_prompt(row)
     text, _ = encoder.texter.prompt(record, columns.notes)
     return Prompt(
         row=number,

@@ -8,6 +8,7 @@ that has sources of its own):
     PART.answers.npy      one `_ANSWER` for each answer, in the examples' order
     PART.turns.npy        one `_TURN` for each turn of a prompt, in the examples' order
     PART.cut_prompts.npy  what is left of each prompt that was cut, in the examples' order
+    PART.columns.npy      for prompts that have no answers, each one's record as JSON, in the examples' order
 """
 
 from dataclasses import asdict, fields
@@ -28,7 +29,7 @@ from neuron_po.job import Job
 VERSION = 1
 INDEX = "examples.json"
 _PARTS = ("train", "eval")
-_TABLES = ("tokens", "examples", "answers", "turns", "cut_prompts")
+_TABLES = ("tokens", "examples", "answers", "turns", "cut_prompts", "columns")
 _EXAMPLE = np.dtype(
     [
         ("row", "<i8"),  # the record's number in its part
@@ -47,6 +48,8 @@ _EXAMPLE = np.dtype(
         ("group", "<u8"),
         ("prompt_hash", "<u8"),
         ("text_hash", "<u8"),
+        ("options_hash", "<u8"),
+        ("bytes", "<i4"),  # in `columns`
     ]
 )
 _ANSWER = np.dtype(
@@ -75,7 +78,8 @@ def save_examples(examples: Examples, folder: Path) -> list[Path]:
             digests[name] = digest_files([path])
         parts[part] = {
             "files": digests,
-            "digest": store.digest,
+            "names": store.names,
+            "weights": store.weights,
             "tallies": [vars(tally) for tally in store.tallies],
             "dropped": examples.dropped[place],
         }
@@ -92,7 +96,8 @@ def _tables(examples: Examples, place: int) -> tuple[np.ndarray, ...]:
     is_cut = (entries["prompt_limit"] < entries["prompt"]) & (entries["side"] >= 0)
     cut = [examples[number].prompt for number in numbers[is_cut]]
     entries["cut_prompt"][is_cut] = [len(prompt) for prompt in cut]
-    return store.ids, entries, answers, _by_name(store.spans, _TURN), np.concatenate([store.ids[:0], *cut])
+    cut_prompts = np.concatenate([store.ids[:0], *cut])
+    return store.ids, entries, answers, _by_name(store.spans, _TURN), cut_prompts, store.columns
 
 
 def open_examples(folder: Path, job: Job) -> Examples:
@@ -130,9 +135,13 @@ def _read_part(folder: Path, part: str, digests: dict[str, str]) -> dict[str, np
 def _store(tables: dict[str, np.ndarray], about: dict[str, Any]) -> Store:
     entries, answers = _by_name(tables["examples"], ENTRY), _by_name(tables["answers"], ANSWER)
     entries["first_answer"], entries["first_span"] = starts_of(entries["answers"]), starts_of(entries["spans"])
-    entries["start"] = starts_of(entries["prompt"]) + starts_of(answers["length"])[entries["first_answer"]]
+    entries["first_byte"] = starts_of(entries["bytes"])
+    entries["start"] = (
+        starts_of(entries["prompt"]) + starts_of(np.append(answers["length"], 0))[entries["first_answer"]]
+    )
     tallies = [_known_fields(Tally, tally) for tally in about["tallies"]]
-    return Store(tables["tokens"], entries, answers, _by_name(tables["turns"], SPAN), tallies, about["digest"], True)
+    arrays = tables["tokens"], entries, answers, _by_name(tables["turns"], SPAN), tables["columns"]
+    return Store(*arrays, tallies, about["names"], about["weights"], reused=True)
 
 
 def source_digest(reader: Reader) -> str:

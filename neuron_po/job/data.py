@@ -91,6 +91,11 @@ class Source(Section):
 Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
 
 
+def _sources(given: object) -> list[Source]:
+    """Those that have settings of their own."""
+    return [item for item in (given if isinstance(given, list) else [given]) if isinstance(item, Source)]
+
+
 class Data(Section):
     train: Sources | None = None
     """A file, folder, glob, hub id, `{path, name, split, revision}`, or a list of these."""
@@ -100,6 +105,8 @@ class Data(Section):
     """With a fraction in `eval`: a column, such as a user's id, whose groups each stay on one side."""
     exact_split: bool = False
     """Hold out exactly that fraction. A prompt may then change sides when the data grows."""
+    epoch: Annotated[Literal["all", "first_exhausted", "all_exhausted"], AnyCase] = "all"
+    """With weights, an epoch is as long as all sources together, or lasts until the first or the last is used up."""
     drop: Annotated[list[Repeat], OneOrMany] = Field(default_factory=list)
     """Leave out `duplicates`, `contradictions` or both."""
     columns: dict[Role, Text | None] = Field(default_factory=dict)
@@ -108,38 +115,44 @@ class Data(Section):
     """Columns, or dotted paths into them, to leave unused even where they look as if they mattered."""
     speakers: dict[Text, Text] = Field(default_factory=dict)
     """The role of each speaker that has another name, such as `{tutor: assistant}`."""
+    allow_empty: bool = False
+    """Train on an empty prompt, or an empty chosen answer, instead of refusing it."""
     literal: bool = False
     """Infer nothing: read only the usual names and `columns`, and keep strings and transcripts as text."""
-    answers: Annotated[Count, Field(ge=2, le=MAX_ANSWERS)] = 2
-    """The most answers that a ranking keeps, up to 64: the best, the worst and an even spread between."""
+    answers: Annotated[Count, Field(ge=2, le=MAX_ANSWERS)] | None = None
+    """The most answers that a ranking keeps, up to 64: the best, the worst and an even spread. Default: all."""
     winners: dict[Text, Text] | None = None
     """What each value of the `winner` column means: an answer's column, or `tie`."""
     threshold: Annotated[float, Number] | None = None
     """For `kto` on scored answers: the lowest score that is desirable."""
     system: Text | None = None
-    """The system prompt of rows that have none."""
+    """The system prompt of records that have none."""
     labels: Labels | None = None
     """For labels that are not booleans, 0 or 1."""
     chat_template: Text = "auto"
     """auto, model, none, chatml, llama_3, zephyr, gemma, phi_3, alpaca, or a Jinja file."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`. A row's own win."""
+    """Variables for the template, such as `enable_thinking`. A record's own win."""
     tokenizer: Annotated[Literal["published", "transformers"], AnyCase] = "published"
     """`published` is tokenizer.json as it is. `transformers` is what the installed AutoTokenizer makes of it."""
+    special_tokens: dict[Literal["bos_token", "eos_token"], Text] = Field(default_factory=dict)
+    """Tokens of the vocabulary to use in place of the tokenizer's own."""
+    score_prompts: Annotated[Literal["never", "conversations", "always"], AnyCase] = "never"
+    """For `sft`: also train on prompts and users' turns, in records that are one conversation, or in all."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
-    """The most tokens in a prompt and one answer. Default: what the row holds."""
+    """The most tokens in a prompt and one answer. Default: no limit."""
     max_prompt_length: Count | None = None
     """The most tokens in a prompt."""
     max_completion_length: Count | None = None
     """The most tokens in an answer."""
     truncation_mode: Annotated[Literal["keep_end", "keep_start"], AnyCase] = "keep_end"
     """Which end of a long prompt stays."""
-    overlong: Annotated[Literal["truncate", "cut_end", "drop"], AnyCase] | None = None
-    """For an example that does not fit. `cut_end` cuts only answers, as TRL does. Default: truncate; `reward`: drop."""
+    overlong: Annotated[Literal["truncate", "cut_end", "drop", "refuse"], AnyCase] | None = None
+    """For an example over a limit. `cut_end` cuts only answers, as TRL does. Default: truncate; `reward`: drop."""
     cut_to_row: bool | None = None
     """Whether `context`, or else a row of `shape`, is a length limit. Default: with `overlong` and no `max_length`."""
     on_error: Annotated[Literal["refuse", "skip"], AnyCase] = "refuse"
-    """`skip` drops and counts malformed rows."""
+    """`skip` drops and counts malformed records."""
     num_proc: Count | None = None
     """Processes that tokenize. Default: one a core, up to 16."""
 
@@ -157,11 +170,37 @@ class Data(Section):
 
     @property
     def roles(self) -> set[str]:
-        """Those that `columns` gives a column."""
-        return {role for role, name in self.columns.items() if name}
+        """Those that `columns`, or a source's, gives a column."""
+        mappings = [self.columns, *(source.columns or {} for source in _sources(self.train) + _sources(self.eval))]
+        return {role for mapping in mappings for role, name in mapping.items() if name}
+
+    def for_source(self, source: Source | None) -> Self:
+        """The settings that one source is read with."""
+        own = {key: value for key in ("labels", "system") if (value := getattr(source, key, None))}
+        columns = self.columns | ((source and source.columns) or {})
+        return self.model_copy(update=own | {"columns": columns, "train": None, "eval": self._fraction})
+
+    @property
+    def _fraction(self) -> float | None:
+        return self.eval if isinstance(self.eval, float) else None
+
+    @model_validator(mode="after")
+    def _sources_fit_together(self) -> Self:
+        weighted = [source for source in _sources(self.train) if source.weight]
+        if weighted and isinstance(self.train, list) and len(weighted) < len(self.train):
+            raise ValueError("give every source of `train` a weight, or none")
+        if any(source.weight for source in _sources(self.eval)):
+            raise ValueError("a source of `eval` is evaluated whole; remove its weight")
+        if self.epoch != "all" and not weighted:
+            raise ValueError("`epoch` is for sources that have weights; remove it")
+        return self
 
     def check(self, takes: Takes, loss: str) -> None:
         """Raise ValueError, naming the key, for one that the objective would not read."""
+        for source in _sources(self.train) + _sources(self.eval) or [Source(path="any")]:
+            self.for_source(source)._check(takes, loss)
+
+    def _check(self, takes: Takes, loss: str) -> None:
         ranks = takes.answers == 2 or takes.splits_pairs
         read = takes.roles | (RANKING_ROLES if ranks else set()) | ({"text"} if takes.every_turn else set())
         if takes.value == "score" or self.threshold is not None:
@@ -179,6 +218,7 @@ class Data(Section):
                 self.answers not in (None, 2) and takes.answers == 1,
                 f"the {loss} loss takes one answer at a time",
             ),
+            ("score_prompts", self.score_prompts != "never" and not takes.every_turn, "only sft can score prompts"),
             ("winners", self.winners and not ranks, f"the {loss} loss compares no answers"),
             ("system", self.system and self.chat_template == "none", "there is no chat template to write it with"),
             ("chat_template_kwargs", self.chat_template_kwargs and self.chat_template == "none", "no template is used"),

@@ -124,7 +124,9 @@ def test_what_looks_as_if_it_mattered_is_warned_of_and_an_id_is_not(planned):
     row = {"prompt": "Q", "completion": "A", "id": "a b c d", "created_at": "today", "background": "Ann has the key."}
     made = planned([row, row | {"id": None, "prompt": "R"}], "sft", chat_template="model")
     assert made.unused == {"id": 1, "created_at": 2, "background": 2}
-    assert made.warnings.startswith("background is not trained on, in 2 row(s).") and "created_at" not in made.warnings
+    assert (
+        made.warnings.startswith("background is not trained on, in 2 record(s).") and "created_at" not in made.warnings
+    )
     assert "Ann has the key.\n\nQ" in planned([row], "sft", columns={"context": "background"}).texts[0][0]
 
 
@@ -161,7 +163,6 @@ def test_a_rejected_answer_is_never_offered_for_imitation(planned):
 
 
 ODD = {
-    "have no prompt, unlike the others": [{"chosen": "So A", "rejected": "So B"}, PAIR],
     "the prompt is empty": [PAIR | {"prompt": ""}],
     "an answer is empty": [PAIR | {"chosen": [assistant("")]}],
     "the prompt ends in an assistant's turn": [PAIR | {"prompt": [user("Q"), assistant("So")]}],
@@ -180,7 +181,8 @@ def test_what_is_seldom_meant_is_warned_of(planned, warning):
 def test_a_column_that_the_job_names_and_no_row_has_is_not_passed_over(planned):
     rows = [CHATS, CHATS | {"persona": "S"}]
     assert planned(rows, columns={"system": "persona"}).warnings == ""
-    assert "dataset.columns.system names 'person'" in planned(rows, columns={"system": "person"}).warnings
+    with pytest.raises(Refused, match=r"dataset\.columns\.system names 'person'"):
+        planned(rows, columns={"system": "person"})
     with pytest.raises(Refused, match="'talk': is missing"):
         planned([{"chat_log": [user("Q")], "chosen": "A", "rejected": "B"}], columns={"messages": "talk"})
 

@@ -38,7 +38,7 @@ def test_earlier_exchanges_go_whole(planned, mode, kept):
 
 def test_a_transcript_keeps_its_markers_too(planned):
     rows = [{"prompt": "\n\nHuman: a" + " cat" * 99 + "\n\nAssistant:", "completion": " yes"}]
-    made = planned(rows, "sft", row=40, truncation_mode="keep_start")
+    made = planned(rows, "sft", row=40, truncation_mode="keep_start", chat_template="none")
     assert re.fullmatch(r"\n\nHuman: a( cat)+\n\nAssistant:", made.texts[0][0])
 
 
@@ -57,7 +57,7 @@ def test_the_warning_gives_the_share_and_a_shape_that_fits(planned):
 
 def test_cut_end_keeps_the_prompt_whole(planned):
     rows = [{"prompt": "a" + " cat" * size, "completion": " yes" * 9} for size in (13, 30)]
-    made = planned(rows, "sft", row=16, overlong="cut_end")
+    made = planned(rows, "sft", row=16, overlong="cut_end", chat_template="none")
     assert made.texts == [("a" + " cat" * 13, "« yes yes»")] and made.summary["dropped"] == {"too long": 1}
 
 
@@ -80,6 +80,6 @@ def test_what_is_kept_fits_the_row_and_what_fits_is_kept(kind):
 
 def test_an_encoder_gets_the_prompt_alone_with_its_eos_also_after_a_cut(planned):
     rows = [{"prompt": "a" + " cat" * size, "chosen": "s", "rejected": " no" * 15} for size in (1, 30)]
-    made = planned(rows, row=16, kind="encoder", truncation_mode="keep_start")
+    made = planned(rows, row=16, kind="encoder", truncation_mode="keep_start", chat_template="none")
     answers = ("«s<|im_end|>»", f"«{' no' * 15}<|im_end|>»")
     assert made.texts == [("a" + " cat" * size + "<|im_end|>", *answers) for size in (1, 14)]

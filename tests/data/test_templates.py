@@ -146,14 +146,16 @@ def test_the_jobs_system_and_variables_yield_to_a_rows_own(planned):
 
 def test_one_file_has_one_format_whichever_row_comes_first(planned):
     plain = [{"prompt": str(number), "completion": "A"} for number in range(501)]
-    made = planned([*plain, {"system": "S", "prompt": "Q", "completion": "A"}], "sft")
+    made = planned([*plain, {"system": "S", "prompt": "Q", "completion": "A"}], "sft", literal=True)
     assert all("as chat turns" in layout for layout in made.summary["layouts"])
 
 
-def test_plain_strings_on_a_model_with_a_template_name_the_setting(planned):
+def test_plain_strings_become_turns_unless_the_job_keeps_them(planned):
     rows = [{"prompt": "Q", "completion": "A"}]
-    assert "dataset.chat_template=model" in planned(rows, "sft").warnings
-    assert not planned(rows, "sft", chat_template="model").warnings
+    assert planned(rows, "sft", template()).texts == [(f"<user>Q{END}<assistant>", f"«A{END}»")]
+    for setting in ({"chat_template": "none"}, {"literal": True}):
+        assert planned(rows, "sft", template(), **setting).texts == [("Q", f"«A{END}»")]
+    assert planned([{"text": "a cat"}], "sft", template()).texts == [("", f"a« cat{END}»")]
 
 
 def test_a_missing_stop_token_and_reasoning_at_odds_with_the_prompt_are_warned_of(planned):

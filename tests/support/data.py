@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import neuron_po
-from neuron_po.data import inspection, mistakes
+from neuron_po.data import checks
 from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import load_examples
 from neuron_po.data.tokenize.renderer import load_renderer
@@ -40,24 +40,37 @@ def byte_level_chat(folder):
 
 
 class Planned:
-    """What the data side of `plan` gives, with no model. `template` is a Jinja text; keywords are under `dataset`."""
+    """What the data side of `plan` gives, with no model. `template` is a Jinja text; keywords are under `dataset`.
 
-    def __init__(self, chat, rows, type="dpo", template=None, row=2048, kind="trees", loss=None, **dataset):
+    Examples are cut to `row`, if it is given.
+    """
+
+    def __init__(
+        self, chat, rows, type="dpo", template=None, row=None, kind="trees", loss=None, positions=None, **dataset
+    ):
+        dataset, row = ({"cut_to_row": True} if row else {}) | dataset, row or 2048
         self.job = Job(type=type, model="unused", dataset=dataset, loss=loss, shape=(1, row))
         chat.tokenizer.chat_template = template or tiny.CHATML
         variables = self.job.dataset.chat_template_kwargs
-        wraps = dataset.get("chat_template") == "model"
-        self.renderer = replace(chat, wraps_text=wraps, variables=variables, for_encoder=kind == "encoder")
-        self.examples = load_examples(self.job, self.renderer, LengthLimits.of(self.job, row, kind=kind), rows)
+        choice = self.job.dataset.chat_template
+        wraps = choice != "none" and not (choice == "auto" and self.job.dataset.literal)
+        self.renderer = replace(
+            chat,
+            name=None if choice == "none" else chat.name,
+            wraps_text=wraps,
+            variables=variables,
+            for_encoder=kind == "encoder",
+        )
+        self.examples = load_examples(self.job, self.renderer, LengthLimits.of(self.job, row, positions, kind), rows)
         self.examples.require_some()
-        self.summary = inspection.summary(self.examples)
+        self.summary = checks.summary(self.examples)
         self.unused = self.summary["unused"]
-        self.warnings = " ".join(mistakes.warnings(self.examples, can_chain_rows=True))
+        self.warnings = " ".join(checks.warnings(self.examples, can_chain_rows=True))
 
     @property
     def texts(self):
         """For each example, its prompt and each answer, with scored text between « and »."""
-        shown = (inspection.show(self.examples, number, self.renderer.tokenizer) for number in self.examples.train)
+        shown = (checks.show(self.examples, number, self.renderer.tokenizer) for number in self.examples.train)
         return [(one["prompt"]["text"], *map(marked, one["answers"])) for one in shown]
 
 

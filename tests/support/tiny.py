@@ -167,7 +167,11 @@ def write_rows(path, content):
     return str(path)
 
 
-def job(zoo, folder, type, **changes):
+# Plain strings stay plain, so that a reference can tokenize them in one line, and sizes are exact.
+PINNED = {"literal": True, "exact_split": True, "cut_to_row": True}
+
+
+def job(zoo, folder, type, todays_defaults=False, **changes):
     made = {
         "type": type,
         "model": zoo.model(),
@@ -192,6 +196,8 @@ def job(zoo, folder, type, **changes):
         if section == "dataset" and isinstance(value, list) and isinstance(value[0], dict) and "path" not in value[0]:
             value = write_rows(folder / f"{name}-{len(list(folder.glob('*.jsonl')))}.jsonl", value)
         (made.setdefault(section, {}) if section else made)[name] = value
+    if not todays_defaults and isinstance(made["dataset"], dict):
+        made["dataset"] = PINNED | made["dataset"]
     return made
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from neuron_po.data.formats.notes import Notes
 from neuron_po.data.formats.turns import ASSISTANT, Turn
-from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import after_reasoning, holds
 
@@ -17,8 +17,8 @@ class Accounts:
     def __init__(self, renderer: Renderer, notes: Notes) -> None:
         self.renderer, self.notes = renderer, notes
 
-    def loss(self, what: str) -> BadRow:
-        return BadRow(
+    def loss(self, what: str) -> BadRecord:
+        return BadRecord(
             f"the chat template ({self.renderer.name}) would lose this data's {what}. "
             "Set dataset.chat_template to chatml, or to a Jinja file that writes it all"
         )

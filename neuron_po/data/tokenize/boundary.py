@@ -4,17 +4,19 @@ Usually a conversation's rendering starts with its prompt's, and the rest is the
 put into a neighbouring turn shows where the answer lies.
 """
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuron_po.data.formats.turns import ASSISTANT, Turn
-from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.formats.turns import ASSISTANT, USER, Turn
+from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize import tags
 from neuron_po.data.tokenize.accounting import Accounts
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import TAG, holds, without_opened_tags
 
 _MARK, _STAND_IN = "zqMARKqz", "zqANSWERqz"
+EXCERPT_TURNS = 4
 
 
 @dataclass(slots=True)
@@ -24,7 +26,7 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Policy:
+class AnswerWriter:
     """For one row."""
 
     renderer: Renderer
@@ -37,17 +39,54 @@ class Policy:
             return [Stretch(self._written(prompt, asked, answer[0]), answer[0].trained)]
         turns = prompt + answer
         whole = self._render(turns)
-        stretches, cursor, previous = list[Stretch](), 0, len(prompt)
-        for place, turn in enumerate(answer, len(prompt)):
-            if turn.role != ASSISTANT:
-                continue
-            between, text, cursor = self._in_history(turns, place, whole, cursor, None if stretches else asked)
-            for other in turns[previous:place]:
-                self.accounts.check_text(other, between)
-                self.accounts.check_details(other, between)
-            stretches += [Stretch(between, False), Stretch(text, turn.trained)]
-            previous = place + 1
-        return stretches
+        places = [place for place, turn in enumerate(turns) if turn.role == ASSISTANT]
+        first, last = places.index(len(prompt)), len(places) - 1
+        stretches, cursor = self._walk(turns, [len(prompt)], whole, 0, asked)
+        # Finding a turn renders all that precede it, so a long conversation is taken in excerpts.
+        for start in range(first + 1, last, EXCERPT_TURNS):
+            block = range(start, min(start + EXCERPT_TURNS, last))
+            found = self._from_excerpt(turns, places, block) if last > 3 * EXCERPT_TURNS else []
+            text = "".join(stretch.text for stretch in found)
+            if found and whole.startswith(text, cursor):
+                cursor += len(text)
+            else:
+                found, cursor = self._walk(turns, places[block.start : block.stop], whole, cursor)
+            stretches += found
+        return stretches + (self._walk(turns, places[-1:], whole, cursor)[0] if first < last else [])
+
+    def _walk(
+        self, turns: list[Turn], places: list[int], whole: str, cursor: int, asked: str | None = None
+    ) -> tuple[list[Stretch], int]:
+        """Two stretches for each of some consecutive assistant turns, and where the last ends in `whole`."""
+        stretches = []
+        for place in places:
+            between, text, cursor = self._in_history(turns, place, whole, cursor, asked)
+            other = place - 1
+            while asked is None and turns[other].role != ASSISTANT:
+                self.accounts.check_text(turns[other], between)
+                self.accounts.check_details(turns[other], between)
+                other -= 1
+            stretches += [Stretch(between, False), Stretch(text, turns[place].trained)]
+            asked = None
+        return stretches, cursor
+
+    def _from_excerpt(self, turns: list[Turn], places: list[int], block: range) -> list[Stretch]:
+        """`places` are the assistant's turns, and `block` indexes them. Empty if the template refuses the excerpt.
+
+        It keeps what templates go by: the opening, the block's neighbours, the last question and the last answer.
+        """
+        question = next((place for place in reversed(range(len(turns))) if turns[place].role == USER), 0)
+        kept = {0, *range(block.start - 1, block.stop + 1), max(bisect(places, question) - 1, 0), len(places) - 1}
+        excerpt, moved, ends = turns[: places[0]], {}, [*places[1:], len(turns)]
+        for index in sorted(kept):
+            moved[index] = len(excerpt)
+            excerpt += turns[places[index] : ends[index]]
+        own = [moved[index] for index in range(block.start - 1, block.stop)]
+        try:
+            asked = self._render(excerpt[: own[0]], ask=True)
+            return self._walk(excerpt, own, self._render(excerpt), 0, asked)[0][2:]
+        except BadRecord:
+            return []
 
     def _in_history(
         self, turns: list[Turn], place: int, whole: str, cursor: int, asked: str | None
@@ -141,8 +180,8 @@ class Policy:
     def _render(self, turns: list[Turn], ask: bool = False) -> str:
         return self.renderer.write(turns, self.options, ask)
 
-    def _unclear(self, place: int) -> BadRow:
-        return BadRow(f"the chat template ({self.renderer.name}) does not show where assistant turn {place} lies")
+    def _unclear(self, place: int) -> BadRecord:
+        return BadRecord(f"the chat template ({self.renderer.name}) does not show where assistant turn {place} lies")
 
 
 def _marked_at_end(turns: list[Turn]) -> list[Turn]:

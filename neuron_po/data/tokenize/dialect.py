@@ -10,8 +10,8 @@ from neuron_po.data.formats.tools import Call
 from neuron_po.data.formats.turns import ASSISTANT, REASONING_KEYS, Turn
 
 Message = dict[str, Any]
-_WORD = "PROBED"
-_ARGUMENTS = {"key": _WORD}
+PROBE_WORD = "PROBED"
+_ARGUMENTS = {"key": PROBE_WORD}
 _REASONING_TAG = re.compile(r"</?([\w:]*think\w*)>")
 
 
@@ -57,35 +57,35 @@ class Dialect:
 def find_dialect(answered: Callable[[Dialect, Turn], str], template: str) -> Dialect:
     """`answered` renders a question with that answer, and gives "" where the template refuses it."""
     tag = _REASONING_TAG.search(template)
-    dialect, answer = Dialect(reasoning_tag=tag and tag[1]), Turn(ASSISTANT, _WORD)
+    dialect, answer = Dialect(reasoning_tag=tag and tag[1]), Turn(ASSISTANT, PROBE_WORD)
     from_parts = answered(replace(dialect, takes_parts=True), answer)
-    if _WORD not in answered(dialect, answer) and _WORD in from_parts and repr(_WORD) not in from_parts:
+    if PROBE_WORD not in answered(dialect, answer) and PROBE_WORD in from_parts and repr(PROBE_WORD) not in from_parts:
         dialect = replace(dialect, takes_parts=True)
     dialect = _for_calls(answered, dialect)
     # Some templates show reasoning only before a call.
-    for calls in ([], [_call()]):
-        thought = Turn(ASSISTANT, "" if calls else "A", reasoning=_WORD.lower(), calls=calls)
+    for calls in ([], [probe_call()]):
+        thought = Turn(ASSISTANT, "" if calls else "A", reasoning=PROBE_WORD.lower(), calls=calls)
         for key in REASONING_KEYS:
             if thought.reasoning in answered(keyed := replace(dialect, reasoning_key=key), thought):
                 return keyed
     return dialect
 
 
-def _call() -> Call:
+def probe_call() -> Call:
     # Some templates insist on an id of nine characters.
     return Call("name", _ARGUMENTS, json.dumps(_ARGUMENTS), "abcdefghi")
 
 
 def _for_calls(answered: Callable[[Dialect, Turn], str], dialect: Dialect) -> Dialect:
-    turn = Turn(ASSISTANT, "", calls=[_call()])
+    turn = Turn(ASSISTANT, "", calls=[probe_call()])
     for no_text in ("", None):
         by_object = replace(dialect, no_text=no_text)
         by_string = replace(by_object, arguments="string")
         from_object, from_string = answered(by_object, turn), answered(by_string, turn)
-        if _WORD in from_object and from_object == from_string:
+        if PROBE_WORD in from_object and from_object == from_string:
             return replace(by_object, arguments="either")
-        if _WORD in from_string and (_WORD not in from_object or repr(_ARGUMENTS) in from_object):
+        if PROBE_WORD in from_string and (PROBE_WORD not in from_object or repr(_ARGUMENTS) in from_object):
             return by_string
-        if _WORD in from_object:
+        if PROBE_WORD in from_object:
             return by_object
     return replace(dialect, writes_calls=False)

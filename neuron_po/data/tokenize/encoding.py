@@ -1,74 +1,118 @@
 """From rows to token ids: where the prompt ends, and which tokens are scored."""
 
+import json
 from array import array
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate
+from operator import itemgetter
+from typing import Literal
 
 import numpy as np
 from tokenizers import Encoding
 from xxhash import xxh3_64_intdigest
 
 from neuron_po.data.cutting import marker_tokens
-from neuron_po.data.formats.layouts import Layouts, Reading
+from neuron_po.data.formats.parser import Reading, RecordParser
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.turns import USUAL_ROLES
-from neuron_po.data.sources.rows import BadRow, Row
+from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key, is_blank
 from neuron_po.data.tokenize.boundary import Stretch
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
+from neuron_po.data.tokenize.prompt_record import prompt_record
 from neuron_po.data.tokenize.prompt_spans import Span
 from neuron_po.data.tokenize.renderer import Renderer
-from neuron_po.data.tokenize.text_hashes import prompt_text_hash, text_hash
+from neuron_po.data.tokenize.text_hashes import options_hash, prompt_text_hash, text_hash
 from neuron_po.data.tokenize.texts import Texter, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
 MALFORMED, EMPTY = "malformed", "empty"
+FEW_TURNS = 16
 Ids = list[int]
+Mode = Literal["examples", "each_answer", "prompts"]
+"""What a record gives: what the objective takes, an example for every answer that it lists, or its prompt alone."""
 
 
 class Encoder:
-    def __init__(self, job: Job, renderer: Renderer, each_answer: bool = False) -> None:
-        """`each_answer` makes an example of every answer that a row lists, whatever the objective takes."""
-        self.job, self.renderer, self.each_answer = job, renderer, each_answer
+    def __init__(self, job: Job, renderer: Renderer, mode: Mode = "examples") -> None:
+        self.job, self.renderer, self.mode = job, renderer, mode
         self.is_reward_model = job.objective.is_reward_model
+        if renderer.for_encoder and job.dataset.score_prompts != "never":
+            raise Refused("dataset.score_prompts: this model's encoder reads the prompt and predicts none of it.")
         transcripts = Transcripts(renderer.assistant_marker)
-        self.layouts = Layouts(job, transcripts, renderer.name is not None, renderer.wraps_text, each_answer)
+        self.parser = RecordParser(
+            job, transcripts, renderer.name is not None, renderer.wraps_text, mode == "each_answer"
+        )
         self.texter = Texter(renderer, transcripts, self.is_reward_model)
         tokenizer = renderer.tokenizer
-        self.eos, self.eos_id, self.pad_id = tokenizer.eos_token, tokenizer.eos_token_id, tokenizer.pad_token_id
+        self.eos, self.eos_id, self.pad_id = tokenizer.eos_token, tokenizer.eos_token_id, renderer.reward_pad_id
         self.unknown, self.unknown_id = tokenizer.unk_token, tokenizer.unk_token_id
         if self.unknown_id in (self.eos_id, *renderer.bos):
             self.unknown_id = None
 
-    def encode(self, rows: list[Row], first_row: int) -> Encoded:
-        tally, pending = Tally(len(rows)), list[tuple[int, Texts]]()
-        for number, row in enumerate(rows, first_row):
-            if row.is_empty:
+    def encode(self, records: list[RawRecord], first_number: int) -> Encoded:
+        tally, pending = Tally(len(records)), list[tuple[int, Texts]]()
+        for number, raw in enumerate(records, first_number):
+            if raw.is_empty:
                 tally.drop(number, EMPTY)
                 continue
             try:
-                reading = self.layouts.read(row)
-                pending += [(number, self.texter.example(record, reading.notes)) for record in reading.records]
-            except BadRow as error:
-                tally.problems.append(skip_or_refuse(self.job, row, error))
+                pending += [(number, texts) for texts in self._read(raw, number, tally)]
+            except BadRecord as error:
+                could_skip = self.job.dataset.on_error == "skip" or not records[1:] or any(map(self._reads, records))
+                tally.problems.append(skip_or_refuse(self.job, raw, error, could_skip))
                 tally.drop(number, MALFORMED)
-            else:
-                _count(reading, number, tally)
-        if self.renderer.name:
-            tally.foreign_transcripts = len({row for row, one in pending if self._is_foreign(one)})
         return self._tokenize(pending, tally)
 
-    def _is_foreign(self, one: Texts) -> bool:
-        return one.record.is_plain and bool(one.spans) and self.renderer.assistant_marker.strip() not in one.prompt
+    def _read(self, raw: RawRecord, number: int, tally: Tally) -> list[Texts]:
+        if self.mode == "prompts":
+            return [self._read_prompt(raw, tally)]
+        reading = self.parser.read(raw)
+        made = [self.texter.example(record, reading.notes) for record in reading.records]
+        scope = self.job.dataset.score_prompts
+        if self.mode == "examples" and (
+            scope == "always" or (scope == "conversations" and "prompt" not in reading.used)
+        ):
+            for texts in made:
+                texts.score_prompt()
+        _count(reading, number, tally)
+        return made
+
+    def _read_prompt(self, raw: RawRecord, tally: Tally) -> Texts:
+        """Its other columns go to the reward, so none is unused."""
+        (record, columns), data = self.parser.read_prompt(raw), self.job.dataset
+        texts = Texts(record := replace(record, answers=[]), *self.texter.prompt(record, columns.notes), [])
+        texts.columns = json.dumps(prompt_record(record, raw), default=str).encode()
+        if data.split_by and isinstance(data.eval, float):
+            if is_blank(group := _column(raw, data.split_by)):
+                raise BadRecord("is missing or blank, and dataset.split_by names it", data.split_by)
+            record.group = str(group)
+        tally.mapped_roles.update(
+            role for role, name in data.columns.items() if not is_blank(name and _column(raw, name))
+        )
+        tally.layouts[f"prompts; as {'plain text' if record.is_plain else 'chat turns'}"] += 1
+        tally.chats += not record.is_plain
+        return texts
+
+    def _reads(self, raw: RawRecord) -> bool:
+        try:
+            return not raw.is_empty and bool(self._read(raw, 0, Tally()))
+        except (BadRecord, Refused):
+            return False
 
     def _tokenize(self, pending: list[tuple[int, Texts]], tally: Tally) -> Encoded:
         encodings = iter(self.renderer.encode([text for _, one in pending for text in self._to_encode(one)]))
         ids, entries, answer_entries, spans = array("i"), [], list[tuple[int, ...]](), list[Span]()
-        rows_with_unknown = set()
+        rows_with_unknown, columns = set(), bytearray()
         for row, one in pending:
             record, asked = one.record, next(encodings)
             prompt, length, answers = self._split(one, asked, [next(encodings) for _ in one.answers])
             own_spans = self._token_spans(one, asked, len(prompt), length)
+            if one.scores_prompt:
+                answers = [prompt[:length] + [max(token, ~token) for token in answers[0]]]
+                length, own_spans = 0, []
             if self._has_unknown(one, [prompt, *answers]):
                 rows_with_unknown.add(row)
             entries.append(
@@ -78,11 +122,12 @@ class Encoder:
                     length > 0 and prompt[:1] == self.renderer.bos,
                     *(marker_tokens(length, own_spans), record.value, record.weight),
                     xxh3_64_intdigest(record.group.encode(errors="replace")) if record.group else 0,
-                    hash_ids(prompt if one.prompt else answers[0]),
-                    prompt_text_hash(record),
+                    hash_ids(prompt if one.prompt or not answers else answers[0]),
+                    *(prompt_text_hash(record), options_hash(record), len(columns), len(one.columns)),
                 )
             )
             spans += own_spans
+            columns += one.columns
             ids.fromlist(prompt[:length])
             for answer, tokens in zip(record.answers, answers, strict=True):
                 ids.fromlist(tokens)
@@ -92,7 +137,13 @@ class Encoder:
             caution = f"the tokenizer has no token for some characters, which are trained as {self.unknown}"
             tally.cautions[caution] += len(rows_with_unknown)
         arrays = np.array(entries, ENTRY), np.array(answer_entries, ANSWER)
-        return Encoded(np.array(ids, np.int32), *arrays, np.array(list(map(tuple, spans)), SPAN), tally)
+        return Encoded(
+            np.array(ids, np.int32),
+            *arrays,
+            np.array(list(map(tuple, spans)), SPAN),
+            np.frombuffer(columns, np.uint8),
+            tally,
+        )
 
     def _to_encode(self, one: Texts) -> Iterator[str]:
         """An answer is tokenized after its prompt, unless an encoder reads that."""
@@ -106,7 +157,9 @@ class Encoder:
         prompt = renderer.prompt_ids(asked.ids, plain)
         sequences = [renderer.opened(whole.ids, plain) for whole in wholes]
         # The prompt's last token may fuse with an answer's first.
-        shared = 0 if renderer.for_encoder else min(_shared_length(prompt, sequence) for sequence in sequences)
+        shared = (
+            0 if renderer.for_encoder else min((_shared_length(prompt, ids) for ids in sequences), default=len(prompt))
+        )
         answers = []
         for answer, stretches, whole, sequence in zip(one.record.answers, one.answers, wholes, sequences, strict=True):
             ids = sequence[shared:]
@@ -130,8 +183,9 @@ class Encoder:
         if not one.spans:
             return [Span(len(self.renderer.bos), length - 1, False)] if closed else []
         shift, spans, previous = size - len(asked) - closed, [], 0
+        token_at = _token_finder(asked) if len(one.spans) > FEW_TURNS else asked.char_to_token
         for start, end, opens_exchange in one.spans:
-            first, last = asked.char_to_token(start), asked.char_to_token(end - 1)
+            first, last = token_at(start), token_at(end - 1)
             if first is not None and last is not None:
                 span = Span(max(first + shift, previous), min(last + 1 + shift, length), opens_exchange)
                 if span.start < span.end:
@@ -145,11 +199,21 @@ class Encoder:
         return not any(self.unknown in text for text in self._to_encode(one))
 
 
-def skip_or_refuse(job: Job, row: Row, error: BadRow) -> str:
-    """The message for a malformed row that may be skipped."""
+def skip_or_refuse(job: Job, raw: RawRecord, error: BadRecord, could_skip: bool = True) -> str:
+    """The message for a malformed record that is skipped. `could_skip`: skipping would leave some records."""
     if job.dataset.on_error == "refuse":
-        raise Refused(f"{row.where}: {error}\n(dataset.on_error=skip drops such rows.)") from None
-    return f"{row.where}: {error}"
+        hint = "\n(dataset.on_error=skip drops such records.)" if could_skip else ""
+        raise Refused(f"{raw.where}: {error}{hint}") from None
+    return f"{raw.where}: {error}"
+
+
+def _column(raw: RawRecord, name: str) -> object:
+    """A column's value, or that of a dotted path."""
+    value: object = raw.content
+    for part in [name] if isinstance(value, dict) and name in value else name.split("."):
+        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        value = next((item for key, item in items if column_key(key) == column_key(part)), None)
+    return value
 
 
 def _count(reading: Reading, number: int, tally: Tally) -> None:
@@ -168,7 +232,6 @@ def _count(reading: Reading, number: int, tally: Tally) -> None:
     tally.layouts[f"{columns}; {form}"] += 1
     tally.chats += not record.is_plain
     tally.could_be_chats += reading.could_be_chat
-    tally.guessed_prompts += reading.guessed_prompt
     tally.answers_left_out += reading.answers_left_out
 
 
@@ -180,11 +243,22 @@ def _masked(ids: Ids, offsets: list[tuple[int, int]], start: int, stretches: lis
     return np.where(scored, ids, np.invert(np.array(ids, np.int32))).tolist()
 
 
+def _token_finder(encoding: Encoding) -> Callable[[int], int | None]:
+    """`Encoding.char_to_token`, without its scan of all tokens at each call."""
+    offsets = encoding.offsets
+
+    def token_at(character: int) -> int | None:
+        token = bisect(offsets, character, key=itemgetter(1))
+        return token if token < len(offsets) and offsets[token][0] <= character else None
+
+    return token_at
+
+
 def _unscored(answer: Ids) -> int:
     return next((place for place, token in enumerate(answer) if token >= 0), len(answer))
 
 
-def _without_trailing(ids: Ids, token: int) -> Ids:
+def _without_trailing(ids: Ids, token: int | None) -> Ids:
     end = len(ids)
     while end and ids[end - 1] == token:
         end -= 1

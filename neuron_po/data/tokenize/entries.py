@@ -26,6 +26,9 @@ ENTRY = np.dtype(
         ("group", "<u8"),  # a hash of the value in `dataset.split_by`
         ("prompt_hash", "<u8"),  # of its ids
         ("text_hash", "<u8"),  # of the prompt's own text
+        ("options_hash", "<u8"),  # of what else the template is given; 0 for nothing
+        ("first_byte", "<i8"),  # among the columns, for a prompt that has no answers
+        ("bytes", "<i4"),
     ]
 )
 """One example."""
@@ -68,9 +71,6 @@ class Tally:
     chats: int = 0
     could_be_chats: int = 0
     """Rows of plain strings that would be turns in a file of chats, under a model's template."""
-    foreign_transcripts: int = 0
-    """Rows that are written out in another format than the template's."""
-    guessed_prompts: int = 0
     mapped_roles: Counter[str] = field(default_factory=Counter)
     """In how many rows each role of `dataset.columns` has a value."""
 
@@ -108,8 +108,6 @@ class Tally:
         self.answers_left_out += other.answers_left_out
         self.chats += other.chats
         self.could_be_chats += other.could_be_chats
-        self.foreign_transcripts += other.foreign_transcripts
-        self.guessed_prompts += other.guessed_prompts
         self.mapped_roles.update(other.mapped_roles)
 
 
@@ -121,4 +119,5 @@ class Encoded:
     entries: np.ndarray
     answers: np.ndarray
     spans: np.ndarray
+    columns: np.ndarray
     tally: Tally

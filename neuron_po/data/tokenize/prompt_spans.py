@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from neuron_po.data.formats.transcripts import turn_texts
 from neuron_po.data.formats.turns import SYSTEM_ROLES, USER, Turn
-from neuron_po.data.sources.rows import BadRow
+from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize.accounting import Accounts
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import words_end, words_start
@@ -64,7 +64,7 @@ class SpanFinder:
         numbered = [replace(turn, text=turn.text and f"zqTURN{place}qz") for place, turn in enumerate(turns)]
         try:
             pieces = _NUMBERED.split(self.renderer.write(numbered, options, ask=True))
-        except BadRow:
+        except BadRecord:
             return None
         return {int(place): lead[-LEAD_CHARACTERS:] for lead, place in zip(pieces[::2], pieces[1::2], strict=False)}
 

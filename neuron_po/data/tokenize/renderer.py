@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,9 +13,10 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import Encoding
 
 from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, USER, Turn
-from neuron_po.data.sources.rows import BadRow
-from neuron_po.data.tokenize.dialect import Dialect, Message, find_dialect
-from neuron_po.data.tokenize.tokenizer_files import load_tokenizer
+from neuron_po.data.sources.raw import BadRecord
+from neuron_po.data.tokenize.dialect import PROBE_WORD, Dialect, Message, find_dialect, probe_call
+from neuron_po.data.tokenize.tags import TAG
+from neuron_po.data.tokenize.tokenizer_files import load_tokenizer, model_file, model_settings, template_in
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import digest_json
 from neuron_po.job import Job
@@ -50,6 +52,21 @@ class Renderer:
     """The job's, for the template."""
     for_encoder: bool = False
     """An encoder reads the prompt, which then ends in EOS."""
+    stop_strings: list[str] = field(default_factory=list)
+    """Where the model's generation settings or its template end an answer with no single token."""
+    classifier_pad: tuple[int | None] | None = None
+    """For a model that is a classifier already: the pad id of its config.json, which may be None."""
+
+    @property
+    def reward_pad_id(self) -> int | None:
+        """transformers reads a reward at the last token that is not this one."""
+        return self.classifier_pad[0] if self.classifier_pad else self.tokenizer.pad_token_id
+
+    def for_model(self, job: Job, config: Any) -> "Renderer":
+        is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+        decides = is_classifier and job.objective.is_reward_model and job.dataset.tokenizer == "published"
+        pad = (getattr(config.get_text_config(), "pad_token_id", None),) if decides else None
+        return replace(self, for_encoder=config.is_encoder_decoder, classifier_pad=pad)
 
     def render(self, messages: list[Message], options: dict[str, Any], ask: bool = False) -> str:
         """`ask` adds the generation prompt."""
@@ -66,17 +83,17 @@ class Renderer:
         except TemplateSyntaxError as error:
             raise Refused(f"dataset.chat_template: {self.name}, line {error.lineno}: {first_line(error)}") from None
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            raise BadRow(f"the chat template ({self.name}) refuses this conversation: {first_line(error)}") from None
+            raise BadRecord(f"the chat template ({self.name}) refuses this conversation: {first_line(error)}") from None
 
     def write(self, turns: list[Turn], options: dict[str, Any], ask: bool = False) -> str:
         return self.render([self.dialect.message(turn) for turn in turns], options, ask)
 
-    def _try(self, dialect: Dialect, answer: Turn | None, ask: bool = False) -> str:
+    def _try(self, dialect: Dialect, *turns: Turn, ask: bool = False) -> str:
         """A conversation of our own making, which the template is free to refuse."""
         for question in _QUESTIONS if self.name else ():
             try:
-                return self.render([dialect.message(turn) for turn in (*question, answer) if turn], {}, ask)
-            except BadRow:
+                return self.render([dialect.message(turn) for turn in (*question, *turns)], {}, ask)
+            except BadRecord:
                 continue
         return ""
 
@@ -99,13 +116,50 @@ class Renderer:
     @cached_property
     def assistant_marker(self) -> str:
         """What the template writes between a question and its answer."""
-        return self._try(self.dialect, None, ask=True).removeprefix(self._try(self.dialect, None))
+        return self._try(self.dialect, ask=True).removeprefix(self._try(self.dialect))
 
     @cached_property
     def closing(self) -> str:
         """What the template writes after a last answer."""
         _, found, closing = self._try(self.dialect, _ANSWER).rpartition(_ANSWER.text)
         return closing if found else ""
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The tokens that are never split."""
+        return {token.content: number for number, token in self.tokenizer.added_tokens_decoder.items()}
+
+    def template_stops(self) -> list[int]:
+        """The token that ends an answer, and the one that ends a tool call."""
+        if not (ends_turn := self._markers_in(self.closing)[:1]):
+            # Some templates leave it to the next speaker's marker.
+            following = self._try(self.dialect, _ANSWER, *_QUESTIONS[0]).partition(_ANSWER.text)[2]
+            return [
+                number
+                for number in self._markers_in(following)[:1]
+                if following.lstrip().startswith(self._name(number))
+            ]
+        call = self._try(self.dialect, Turn(ASSISTANT, "", calls=[probe_call()])).rstrip()
+        if not self.dialect.writes_calls or ends_turn[0] in self._markers_in(call.rpartition(PROBE_WORD)[2]):
+            return ends_turn
+        return ends_turn + [number for number in self._markers_in(call)[-1:] if call.endswith(self._name(number))]
+
+    def _name(self, token: int) -> str:
+        return self.tokenizer.convert_ids_to_tokens(token)
+
+    def _markers_in(self, text: str) -> list[int]:
+        # A piece that the vocabulary lacks is encoded as the unknown token, which is no marker.
+        written = {number for marker, number in self.markers.items() if marker.strip() and marker in text}
+        return [token for token in self.encode([text])[0].ids if token in written]
+
+    def answer_text(self, ids: list[int], after: list[int] | None = None) -> str:
+        """What a model wrote, with all markers but a last stop token. `after` is a plain prompt that it continues."""
+        ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        # SentencePiece drops a space at the start of whatever it decodes.
+        context = [] if self.for_encoder or not after else after
+        decode = self.tokenizer.backend_tokenizer.decode
+        before, whole = (decode(tokens, skip_special_tokens=False) for tokens in (context, context + ids))
+        return whole[len(before) :]
 
     def encode(self, texts: list[str]) -> list[Encoding]:
         backend = self.tokenizer.backend_tokenizer
@@ -125,10 +179,15 @@ class Renderer:
 
     def fingerprint(self) -> str:
         dated = self.date if "strftime_now" in self.template else None
-        vocabulary = [self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map, self.bos]
-        return digest_json(
-            [vocabulary, self.name, self.template, dated, self.variables, self.wraps_text, self.for_encoder]
-        )
+        tokenizer = self.tokenizer
+        # tokenizer_config.json's `split_special_tokens` is the one setting that `to_str` leaves out.
+        vocabulary = [
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.special_tokens_map,
+            tokenizer.split_special_tokens,
+        ]
+        tokens = [self.bos, self.stop_ids, self.reward_pad_id, self.for_encoder]
+        return digest_json([vocabulary, tokens, self.name, self.template, dated, self.variables, self.wraps_text])
 
 
 @cache
@@ -139,30 +198,64 @@ def _dated(template: str, date: str) -> str:
 
 
 def load_renderer(job: Job, source: str, date: str) -> Renderer:
-    tokenizer = load_tokenizer(source)
+    """`source` has the tokenizer: the model, an adapter, or a run's own copy."""
+    data = job.dataset
+    as_published = data.tokenizer == "published"
+    tokenizer = load_tokenizer(source, as_published)
     if not tokenizer.is_fast or tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Refused(f"{source} needs a tokenizer.json, and an EOS token.")
+    folders = [source, job.model] if (Path(source) / "adapter_config.json").is_file() else [source]
+    for folder in folders if as_published else ():
+        # A model that also reads images may keep its template with its processor.
+        if tokenizer.chat_template is None and (path := model_file(folder, "chat_template.json")):
+            tokenizer.chat_template = template_in(path)
+    _set_special_tokens(tokenizer, data.special_tokens)
     probe = tokenizer("a").input_ids
     bos = probe[:1] if len(probe) > 1 and probe[0] == tokenizer.bos_token_id else []
     size, own_eos = len(tokenizer), tokenizer.eos_token_id
-    name, special = _set_template(tokenizer, job.dataset.chat_template, bool(bos))
+    name, special = _set_template(tokenizer, data.chat_template, bool(bos))
     listed = job.lora.trainable_tokens
     trained = special if listed == "auto" else [_token_id(tokenizer, token) for token in listed]
     added = list(range(size, len(tokenizer)))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    wraps = job.dataset.chat_template not in ("auto", "none")
+    wraps = name is not None and not (data.literal and data.chat_template == "auto")
     renderer = Renderer(
-        tokenizer, name, wraps, date, bos, added, sorted({*trained, *added}), [], job.dataset.chat_template_kwargs
+        tokenizer, name, wraps, date, bos, added, sorted({*trained, *added}), [], data.chat_template_kwargs
     )
-    closing = tokenizer.encode(renderer.closing, add_special_tokens=False)
-    # A piece that the vocabulary lacks is encoded as the unknown token, which is no marker.
-    markers = {
-        number for number, token in tokenizer.added_tokens_decoder.items() if token.content in renderer.closing.strip()
-    }
-    ends_turn = [token for token in closing if token in markers][:1]
-    renderer.stop_ids = list(dict.fromkeys([*ends_turn, tokenizer.eos_token_id, own_eos]))
+    ids, renderer.stop_strings = _declared_stops(folders, size)
+    own = renderer.template_stops()
+    renderer.stop_ids = list(dict.fromkeys([*own[:1], tokenizer.eos_token_id, own_eos, *own[1:], *ids]))
+    if not own and (marker := TAG.search(renderer.closing)):
+        renderer.stop_strings.append(marker[0])
     return renderer
+
+
+def _set_special_tokens(tokenizer: Any, tokens: Mapping[Any, str]) -> None:
+    opens_with_bos = "bos_token" in tokens and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    for name, token in tokens.items():
+        if tokenizer.backend_tokenizer.token_to_id(token) is None:
+            raise Refused(f"dataset.special_tokens.{name}: {token!r} is not in the vocabulary.")
+        if name == "bos_token" and opens_with_bos and token != tokenizer.bos_token:
+            raise Refused(f"dataset.special_tokens.{name}: tokenizer.json opens every text with {tokenizer.bos_token}.")
+        setattr(tokenizer, name, token)
+
+
+def _declared_stops(folders: list[str], vocabulary: int) -> tuple[list[int], list[str]]:
+    """The ids and the strings at which transformers ends an answer."""
+    ids, strings = list[int](), list[str]()
+    for folder in folders:
+        name = "generation_config.json"
+        if (settings := model_settings(folder, name)) is None:
+            settings = model_settings(folder, name := "config.json") or {}
+            settings = (settings.get("text_config") or {}) | settings
+        for key, kind, found in (("eos_token_id", int, ids), ("stop_strings", str, strings)):
+            given = settings.get(key)
+            listed = given if isinstance(given, list) else [] if given is None else [given]
+            if not all(type(stop) is kind for stop in listed):
+                raise Refused(f"model: `{key}` in {folder}/{name} cannot be used. Mend it, or remove it.")
+            found += listed
+    return [number for number in ids if 0 <= number < vocabulary], strings
 
 
 def _set_template(tokenizer: Any, choice: str, adds_bos: bool) -> tuple[str | None, list[int]]:
@@ -174,7 +267,7 @@ def _set_template(tokenizer: Any, choice: str, adds_bos: bool) -> tuple[str | No
         return "model" if had_template and choice != "none" else None, []
     if choice not in TEMPLATE_TOKENS:
         try:
-            tokenizer.chat_template = Path(choice).read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = template_in(Path(choice))
         except (OSError, UnicodeDecodeError) as error:
             names = ", ".join(("auto", "model", "none", *TEMPLATE_TOKENS))
             raise Refused(f"dataset.chat_template: use {names} or a Jinja file ({first_line(error)}).") from None

@@ -3,6 +3,7 @@
 import json
 import re
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,40}\]")
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
@@ -22,6 +23,7 @@ def holds(rendering: str, text: str) -> bool:
     return any(_squeezed(spelling) in squeezed for spelling in spellings)
 
 
+@lru_cache(8)  # each turn of a long conversation may be looked for in the same rendering
 def _squeezed(text: str) -> str:
     return "".join(text.split())
 

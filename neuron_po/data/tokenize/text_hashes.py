@@ -28,6 +28,14 @@ def prompt_text_hash(record: Record) -> int:
     return text_hash(record.prompt or (record.answers[0].content if record.answers else ""))
 
 
+def options_hash(record: Record) -> int:
+    """Of what tells apart two records with the same prompt."""
+    system = [turn.text for turn in record.prompt if turn.column == "dataset.system"] if not record.is_plain else []
+    if not system and not record.template_options:
+        return 0
+    return xxh3_64_intdigest(json.dumps([system, record.template_options], sort_keys=True, default=str).encode())
+
+
 def _texts(content: Content) -> Iterator[str]:
     if isinstance(content, str):
         turns = [content[start:end] for _, start, end in turn_texts(content)]

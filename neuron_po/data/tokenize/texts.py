@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from neuron_po.data.formats.notes import Notes
 from neuron_po.data.formats.records import Record
 from neuron_po.data.formats.transcripts import Transcripts
+from neuron_po.data.formats.turns import ASSISTANT
+from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize.accounting import Accounts
-from neuron_po.data.tokenize.boundary import Policy, Stretch
+from neuron_po.data.tokenize.boundary import AnswerWriter, Stretch
 from neuron_po.data.tokenize.prompt_spans import Span, SpanFinder, transcript_spans
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import NEAR, TAG, words_end
@@ -18,6 +20,15 @@ class Texts:
     prompt: str
     spans: list[Span]
     answers: list[list[Stretch]]
+    columns: bytes = b""
+    """For a prompt that has no answers: its record, as JSON."""
+    scores_prompt: bool = False
+
+    def score_prompt(self) -> None:
+        turns = [] if self.record.is_plain else [*self.record.prompt, *self.record.answers[0].content]
+        if any(turn.role == ASSISTANT and not turn.trained for turn in turns):
+            raise BadRecord("it marks a turn as not to be trained, and dataset.score_prompts trains every turn")
+        self.scores_prompt = True
 
 
 class Texter:
@@ -42,7 +53,7 @@ class Texter:
         prompt, spans = self.prompt(record, notes)
         if record.is_plain:
             return Texts(record, prompt, spans, [[Stretch(answer.content, True)] for answer in record.answers])
-        writer = Policy(self.renderer, record.template_options, Accounts(self.renderer, notes))
+        writer = AnswerWriter(self.renderer, record.template_options, Accounts(self.renderer, notes))
         answers = [writer.continuation(record.prompt, prompt, answer.content) for answer in record.answers]
         for answer, stretches in zip(record.answers, answers, strict=True) if not self.is_reward_model else ():
             last = stretches[-1]

@@ -5,16 +5,18 @@ way. The class that takes tokenizer.json as it is behaves alike in both.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
-from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 from transformers.utils import cached_file
 
-from neuron_po.errors import Refused, first_line
+from neuron_po.errors import Refused, hub_problem
 from neuron_po.files import read_json, write_json
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -26,14 +28,50 @@ _LEFT_OUT = (
 )
 
 
-def load_tokenizer(source: str) -> Any:
+def load_tokenizer(source: str, as_published: bool = True) -> Any:
+    """Without `as_published`, or with no tokenizer.json, it is what the installed transformers builds."""
     try:
         settings = get_tokenizer_config(source)
-        if transformers.__version__.startswith("4.") and _saved_by_5(settings):
-            return _as_5_saved_it(source, settings)
+        published = model_file(source, TOKENIZER)
+        if published and (as_published or (transformers.__version__.startswith("4.") and _saved_by_5(settings))):
+            return _as_published(source, published, settings)
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise Refused(f"The tokenizer of {source} cannot be loaded: {first_line(error)}") from None
+        raise Refused(f"The tokenizer of {source} cannot be loaded: {hub_problem(error)}") from None
+
+
+def model_file(source: str, name: str) -> Path | None:
+    """From a folder or the Hub."""
+    found = cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(found) if found else None
+
+
+def model_settings(source: str, name: str) -> dict[str, Any] | None:
+    return read_object(path) if (path := model_file(source, name)) else None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        settings = read_json(path)
+    except ValueError as error:
+        raise Refused(f"{path} is not valid JSON ({error}).") from None
+    if not isinstance(settings, dict):
+        raise Refused(f"{path} does not hold a JSON object.")
+    return settings
+
+
+def template_in(path: Path) -> Any:
+    """A Jinja file, or a JSON file that holds one under `chat_template`."""
+    if path.suffix.lower() != ".json":
+        return path.read_text(encoding="utf-8-sig")
+    template = read_object(path).get("chat_template")
+    if isinstance(template, list):
+        return {one["name"]: one["template"] for one in template}
+    if not isinstance(template, str):
+        raise Refused(f"{path} has no `chat_template`.")
+    return template
 
 
 def _saved_by_5(settings: dict[str, Any]) -> bool:
@@ -44,13 +82,31 @@ def _saved_by_5(settings: dict[str, Any]) -> bool:
     )
 
 
-def _as_5_saved_it(source: str, settings: dict[str, Any]) -> Any:
-    """transformers 5 leaves out the settings that 4.57's classes go by, such as whether to add a BOS."""
-    special = _special_tokens(settings)
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(source, model_input_names=MODEL_INPUTS, **special)
+def _as_published(source: str, published: Path, settings: dict[str, Any]) -> Any:
+    options = {"model_input_names": MODEL_INPUTS, **_special_tokens(settings)}
+    if not settings.get("eos_token"):
+        # An old folder leaves its special tokens to the defaults of its model's class.
+        named = AutoTokenizer.from_pretrained(source, trust_remote_code=False).special_tokens_map
+        options |= {name: token for name, token in named.items() if isinstance(token, str)}
+    with _quiet():
+        if own_class := tokenizer_class_from_name(str(settings.get("tokenizer_class")).removesuffix("Fast") + "Fast"):
+            options["padding_side"] = settings.get("padding_side", own_class.padding_side)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(source, **options)
     # Even this class overwrites `add_prefix_space`.
-    tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(cached_file(source, TOKENIZER)).pre_tokenizer
+    steps = read_json(published) | {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
+    tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_str(json.dumps(steps)).pre_tokenizer
     return tokenizer
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers warns that the class is not the one that the folder names."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +114,7 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     extra = settings.get("extra_special_tokens") or {}
     named = (settings.get("model_specific_special_tokens") or {}) | (extra if isinstance(extra, dict) else {})
     listed = extra if isinstance(extra, list) else settings.get("additional_special_tokens") or []
-    return {"extra_special_tokens": named, "additional_special_tokens": listed}
+    return {"extra_special_tokens": named} | ({"additional_special_tokens": listed} if listed else {})
 
 
 def write_tokenizer(tokenizer: Any, pad_id: int, folder: Path) -> None:
