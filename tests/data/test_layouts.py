@@ -137,20 +137,19 @@ def test_pairs_given_to_kto_become_two_votes(job):
     )
 
 
-@pytest.mark.parametrize("template", ["auto", "model"])
-def test_transcripts_split_after_the_last_shared_marker_and_are_never_wrapped(job, zoo, template):
-    prompt = "\n\nHuman: what\n\nAssistant: a cat\n\nHuman: why\n\nAssistant:"
+def test_transcripts_give_the_tokens_of_their_turns(planned, chat):
+    prompt = "\n\nHuman: what\n\nAssistant: a cat\n\nHuman: why\nnow\n\nAssistant:"
     explicit = {"prompt": prompt, "chosen": " it is red", "rejected": " it is blue"}
     implicit = {side: prompt + explicit[side] for side in ("chosen", "rejected")}
+    turns = PAIR | {"prompt": ASKED[1:]}
+    expected = planned([turns]).texts
     rendered = {
-        side: zoo.tokenizer("bpe").apply_chat_template([user("why"), turn], tokenize=False)
-        for side, turn in (("chosen", GOOD), ("rejected", BAD))
+        side: chat.tokenizer.apply_chat_template(turns["prompt"] + turns[side], tokenize=False)
+        for side in ("chosen", "rejected")
     }
-    chat = {"prompt": [user("why")], "chosen": [GOOD], "rejected": [BAD]}
-    given = job(
-        shape=[1, 256], dataset__chat_template=template, dataset__train=[implicit, rendered | {"prompt": "why"}]
-    )
-    assert ids_of(given) == ids_of(job(shape=[1, 256], dataset__train=[explicit, chat]))
+    for record in (explicit, implicit, rendered, rendered | {"prompt": "why"}):
+        assert planned([record], chat_template="model").texts == expected
+    assert planned([implicit], literal=True).texts == [(prompt, "« it is red<|im_end|>»", "« it is blue<|im_end|>»")]
 
 
 def test_a_mapped_column_may_hold_a_string_a_turn_or_turns(job):
@@ -195,11 +194,17 @@ def test_two_readings_are_refused_with_a_working_line_for_each(job, objective, r
     assert first and second and first != second
 
 
-def test_an_unusual_role_is_passed_on_and_shown(job):
-    (layout,) = neuron_po.plan(job("sft", dataset__train=[{"messages": [{"role": "usr", "content": "a"}, GOOD]}]))[
-        "layouts"
-    ]
-    assert layout.endswith("with a role that is not system, user, assistant or tool")
+@pytest.mark.parametrize(
+    ("objective", "record", "layout"),
+    [
+        ("dpo", PAIRS["nemo"], "pair: chosen from chosen_response, prompt, rejected from rejected_response"),
+        ("dpo", PAIRS["nova"], "Nova candidates: messages, system"),
+        ("kto", PAIRS["swift"], "conversation and rejected: messages, rejected from rejected_response"),
+        ("sft", {"messages": [*ASKED, GOOD]}, "conversation: messages"),
+    ],
+)
+def test_the_plan_names_the_format(planned, objective, record, layout):
+    assert planned([record], objective).summary["layouts"] == {f"{layout}; as chat turns": 1}
 
 
 def test_labels_are_parsed_strictly(job):
@@ -224,12 +229,12 @@ def test_labels_are_parsed_strictly(job):
     ("objective", "row", "message"),
     [
         ("dpo", {"prompt": "a", "completion": "b", "label": True}, "set type: kto"),
-        ("sft", {"prompt": "a", "chosen": "b", "rejected": "c"}, "dataset.columns: {response: NAME}"),
+        ("sft", {"prompt": "a", "chosen": "b", "rejected": "c"}, "dataset.columns: {response: chosen}"),
         ("dpo", {"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "share no prompt"),
         (
             "dpo",
             {"prompt": "c", "chosen": [user("a"), GOOD], "rejected": [user("a"), BAD]},
-            "does not hold the row's prompt",
+            "does not hold the record's prompt",
         ),
         ("sft", {"system": "be good", "prompt": "\n\nHuman: a\n\nAssistant:", "completion": " b"}, "would lose"),
         ("kto", {"messages": [user("a")], "label": 1}, "last turn must be the assistant's"),
@@ -241,3 +246,24 @@ def test_a_row_that_cannot_be_read_says_why(job, objective, row, message):
     with pytest.raises(Refused) as refusal:
         ids_of(job(objective, dataset__train=[row]))
     assert message in str(refusal.value)
+
+
+def test_turns_are_not_flattened_into_an_instruction(planned):
+    records = [{"instruction": "S", "input": [user("Q")], "output": "A"}]
+    with pytest.raises(Refused, match="prompt: input, system: instruction"):
+        planned(records, "sft")
+    given = planned([{"system": "S", "prompt": "Q", "completion": "A"}], "sft")
+    assert planned(records, "sft", columns={"prompt": "input", "system": "instruction"}).texts == given.texts
+
+
+@pytest.mark.parametrize(
+    ("objective", "loss", "record", "extra"),
+    [
+        ("dpo", None, PAIR, {"finish_reason": "stop"}),
+        ("sft", None, {"prompt": "Q", "completion": "A"}, {"contents": "chapter one"}),
+        ("reward", {"type": "regression"}, {"prompt": "Q", "completion": "A", "score": 1}, {"outputs": ["B", "C"]}),
+    ],
+)
+def test_a_column_that_only_has_a_roles_name_is_left_unused(planned, objective, loss, record, extra):
+    made = planned([record | extra], objective, loss=loss)
+    assert made.texts == planned([record], objective, loss=loss).texts and list(made.unused) == list(extra)

@@ -95,7 +95,7 @@ def test_numbers_anywhere_beside_a_list_are_asked_about_and_the_hint_works(plann
 def test_a_column_that_picks_from_a_list_is_asked_about_and_the_hint_works(planned, column):
     rows = [Q | {"responses": ["B", "A"], column: 1}]
     for columns in ({}, {"winner": column}):
-        with pytest.raises(Refused, match=rf"(?s)winner: {column}.*VALUE: responses\.0, VALUE: responses\.1"):
+        with pytest.raises(Refused, match=rf"(?s)winner: {column}.*: responses\.0, \w+: responses\.1"):
             planned(rows, columns=columns)
     winners = {0: "responses.0", 1: "responses.1"}
     columns = {} if column == "winner" else {"winner": column}
@@ -182,7 +182,7 @@ def test_a_generated_row_trains_on_the_prompt_that_it_was_drawn_from(planned):
     made = planned(rows)
     trained = [made.examples[number].prompt.tolist() for number in (0, 1)]
     prompts = list(read_prompts(made.job, made.renderer, rows))
-    assert [prompt.ids for prompt in prompts] == trained and list(prompts[0].output) == ["prompt", "topic"]
+    assert [prompt.ids for prompt in prompts] == trained and prompts[0].output["topic"] == "trees"
     assert [prompt.hash for prompt in prompts] == made.examples.entries["prompt_hash"].tolist()
     assert prompt_ids(made.job, made.renderer, [user("R")]) == trained[1]
     written = json.loads(json.dumps([prompt.output | {"responses": ["", "X", "X"]} for prompt in prompts]))

@@ -60,6 +60,7 @@ SAVED = {
     "tabs.tsv": table(delimiter="\t"),
     "titled.csv": "Prompt data,,\n\n" + table(header=[" Prompt ", "CHOSEN", "Rejected"]) + ",,\n\n",
     "hinted.csv": "sep=;\n" + table(delimiter=";"),
+    "unfilled.csv": table(header=[*ROWS[0], "flag"]),
     "rows.csv.gz": gzip.compress(table().encode()),
 }
 
@@ -130,6 +131,7 @@ BAD_ROWS = {
     ),
     "deep.jsonl": (LINES + '{"prompt": ' + "[" * 100_000 + "\n" + LINES, "line 4: the record is nested over 32"),
     "large.jsonl": (LINES + "x" * (MAX_RECORD_CHARACTERS + 9) + "\n" + LINES, "line 4: the record is over 2,000,000"),
+    "short.csv": (table() + "a,b\n" + table(), "line 6: 2 cells under a header of 3; add a ','"),
     "comma.csv": (table() + "a,b,c,d\n" + table(), "line 6: 4 cells under a header of 3"),
 }
 
@@ -236,8 +238,8 @@ def test_class_labels_are_read_by_their_names(job):
     assert values(["desirable", "undesirable"]) == [1, 0]
     assert values(["up", "down"], dataset__labels={"desirable": "up", "undesirable": "down"}) == [1, 0]
     assert values(["up", "down"], dataset__labels={"desirable": 0, "undesirable": 1}) == [1, 0]
-    with pytest.raises(Refused, match="'up' is not true"):
-        values(["up", "down"])
+    with pytest.raises(Refused, match="'pro' is not true"):
+        values(["pro", "con"])
 
 
 @pytest.mark.parametrize("given", [list, pandas.DataFrame, Dataset.from_list])

@@ -1,1 +1,1 @@
-"""From rows to records."""
+"""From raw records to prompts and answers."""

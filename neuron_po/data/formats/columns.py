@@ -1,20 +1,23 @@
-"""Which column of a row plays which role, and which columns play none."""
+"""Which column of a record plays which role, and which columns play none."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
-from neuron_po.data.formats.notes import Notes, Origin, matters
-from neuron_po.data.formats.remedies import column_remedy
-from neuron_po.data.formats.turns import Content, as_content
-from neuron_po.data.formats.values import decoded
+from neuron_po.data.formats import meanings
+from neuron_po.data.formats.notes import Notes, Origin
+from neuron_po.data.formats.turns import Content, Turn, as_content, as_turns, looks_like_turns
+from neuron_po.data.formats.values import as_yaml, decoded
 from neuron_po.data.sources.raw import BadRecord, RawRecord, check_limits, column_key, is_blank
 from neuron_po.errors import Refused
 from neuron_po.job.data import Data
 
 T = TypeVar("T")
+Names = dict[str, tuple[tuple[str, ...], ...]]
 
 # For each role, groups of names. An earlier group wins; two names of one group that differ are ambiguous.
-NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
+_LITERAL_NAMES: Names = {
     "prompt": (("prompt",), ("instruction", "question", "query"), ("input",), ("context",)),
     "context": (("context",), ("contexts",)),
     "chosen": (
@@ -48,61 +51,80 @@ NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "tools": (("tools",), ("functions",)),
     "text": (("text",),),
     "template_options": (("chat_template_kwargs",),),
+    **dict.fromkeys(("train", "skip", "rated_turn", "reasoning", "rejected_reasoning"), ()),
 }
-ANSWER_ROLES = (
-    *("chosen", "rejected", "response", "responses", "scores", "ranks", "winner", "finish_reason"),
-    *("label", "score", "margin"),
-)
-_USUAL = {role: {name for group in groups for name in group} for role, groups in NAMES.items()}
+NAMES: Names = _LITERAL_NAMES | {
+    "weight": (("weight", "sample_weight", "example_weight", "instance_weight", "loss_weight"),),
+    "finish_reason": (*_LITERAL_NAMES["finish_reason"], ("stop_reason",)),
+    "reasoning": (("reasoning_content",),),
+}
 _NUMBERED = {f"response_{mark}" for mark in "012ab"} | {"response1", "response2"}
 COLUMNS_LISTED = 20
+ANSWER_ROLES = ()
 
 
 def known_columns(data: Data) -> set[str]:
     """The names that a table's header is recognised by."""
-    usual = {name for names in _USUAL.values() for name in names}
-    given = [column_key(name) for name in data.columns.values() if name]
+    usual = {name for groups in NAMES.values() for group in groups for name in group}
+    given = [column_key(name) for name in (*data.columns.values(), *(data.winners or {}).values()) if name]
     return usual | _NUMBERED | {*given, *(name.partition(".")[0] for name in given)}
 
 
-def column_value(row: RawRecord, name: str) -> Any:
-    """A column by any spelling, or a dotted path into one. None where the row has nothing there."""
-    return Columns(row, {}).get(column_key(name))
+def column_value(raw: RawRecord, name: str) -> Any:
+    """A column by any spelling, or a dotted path into one. None where the record has nothing there."""
+    return _follow(raw.content, column_key(name).split("."))
 
 
 class Columns:
-    """One row's values by role. It records what was read, so that the rest can be named."""
+    """One record's values by role. Looking changes nothing; `read` takes note, so that the rest can be named."""
 
-    def __init__(self, row: RawRecord, mapping: dict[Any, str | None]) -> None:
-        if isinstance(row.content, BadRecord):
-            raise row.content
-        self.row, self.content, self.notes = row, row.content, Notes()
+    def __init__(self, raw: RawRecord, data: Data) -> None:
+        if isinstance(raw.content, BadRecord):
+            raise raw.content
+        data = data if isinstance(data, Data) else Data(columns=data)
+        self.raw, self.data, self.notes = raw, data, Notes(raw.where, data)
+        self.content = {str(name): value for name, value in raw.content.items()}
+        self.names = _LITERAL_NAMES if data.literal else NAMES
+        self.mapping = {str(role): name and column_key(name) for role, name in data.columns.items()}
+        self.mapped = {role for role, name in self.mapping.items() if name}
+        self.header = [column_key(name) for name in self.content if not self.notes.ignores(name)]
         self.values: dict[str, Any] = {}
         """The columns that are not null, by `column_key`."""
         self._repeated = set()
-        for name, value in row.content.items():
-            if value is not None:
-                key = column_key(name)
-                if self.values.setdefault(key, value) != value:
-                    self._repeated.add(key)
-        self.mapping = {role: name and column_key(name) for role, name in mapping.items()}
+        for name, value in self.content.items():
+            key = column_key(name)
+            if value is not None and not self.notes.ignores(key) and self.values.setdefault(key, value) != value:
+                self._repeated.add(key)
         self.used: dict[str, str] = {}
         """The column that each role was read from."""
         self.consumed: set[str] = set()
+        self._found: dict[str, str | None] = {}
+
+    def only(self, names: Collection[str], roles: Collection[str]) -> "Columns":
+        """The columns of these names, and those that the job gives these roles. The others are left unused."""
+        mapping = {role: name for role, name in self.data.columns.items() if role in roles}
+        kept = {*names, *(column_key(name).partition(".")[0] for name in mapping.values() if name)}
+        ignored = [*self.data.ignore, *(name for name in self.content if column_key(name) not in kept)]
+        return Columns(self.raw, self.data.model_copy(update={"columns": mapping, "ignore": ignored}))
+
+    def names_of(self, _: object) -> set[str]:
+        return {"responses", "finish_reasons", "scores", "token_ids", "logprobs"}
 
     def get(self, name: str) -> Any:
         if name in self.values or "." not in name:
             return self.values.get(name)
-        column, *path = name.split(".")
-        return _follow(decoded(self.values.get(column)), path)
+        return None if self.notes.ignores(name) else _follow(self.values, name.split("."))
 
     def find(self, role: str) -> str | None:
+        if role not in self._found:
+            self._found[role] = self._search(role)
+        return self._found[role]
+
+    def _search(self, role: str) -> str | None:
         if role in self.mapping:
             name = self.mapping[role]
             return name if name and self.get(name) is not None else None
-        if _USUAL[role].isdisjoint(self.values):  # Most roles, in most rows.
-            return None
-        for group in NAMES[role]:
+        for group in self.names[role]:
             found = [name for name in group if name in self.values and name not in self.mapping.values()]
             if not found:
                 continue
@@ -117,55 +139,32 @@ class Columns:
         others = [other for other in rivals if other != name]
         return {role: name} | ({"context": others[0]} if role == "prompt" and not self.find("context") else {})
 
-    def mapped_roles_found(self) -> list[str]:
-        return [role for role, name in self.mapping.items() if name and self.get(name) is not None]
-
-    def names_of(self, roles: Collection[str]) -> set[str]:
-        """Every column that could play one of these roles."""
-        usual = {name for role in roles for name in _USUAL[role]}
-        return usual | {name.partition(".")[0] for role in roles if (name := self.mapping.get(role))}
-
     def is_null(self, role: str, groups: int | None = None) -> bool:
-        """The row has a column for the role, among its first `groups` of names, and no value there."""
-        names = [self.mapping[role]] if role in self.mapping else [n for group in NAMES[role][:groups] for n in group]
-        header = [name for name in map(column_key, self.content) if name in names]
+        """The record has a column for the role, among its first `groups` of names, and no value there."""
+        usual = [name for group in self.names[role][:groups] for name in group]
+        header = [name for name in self.header if name in ([self.mapping[role]] if role in self.mapping else usual)]
         return bool(header) and not any(name in self.values for name in header)
-
-    def ambiguous(self, readings: list[dict[str, str]]) -> Refused:
-        lines = [
-            ", ".join(f"{role}: {name or 'null'}" for role, name in (self.mapping | one).items()) for one in readings
-        ]
-        choices = "".join(f"\n  dataset.columns: {{{line}}}" for line in lines)
-        return Refused(f"{self.row.where}: the columns can be read in {len(readings)} ways. Choose one:{choices}")
-
-    def missing(self, role: str) -> BadRecord:
-        has = f"is missing or null. The row has: {', '.join(list(self.values)[:COLUMNS_LISTED])}"
-        if role in ("chosen", "rejected"):
-            remedy = (
-                f"If one column holds the {role} answer in every row, set dataset.columns: {{{role}: NAME}}; "
-                "if a column says which answer won, set dataset.columns: {winner: NAME} and dataset.winners"
-            )
-        else:
-            remedy = f"If another column holds it, set dataset.columns: {{{role}: NAME}}"
-        return BadRecord(f"{has}. {remedy}", self.mapping.get(role) or NAMES[role][0][0])
 
     def origin(self, name: str) -> Origin:
         column, dot, path = name.partition(".")
-        spelled = next((str(given) for given in self.content if column_key(given) == column), column)
-        return Origin(spelled + dot + path, self.notes, self.row.from_arrow)
+        spelled = next((given for given in self.content if column_key(given) == column), column)
+        return Origin(spelled + dot + path, self.notes, self.raw.from_arrow)
 
     def read(self, role: str, convert: Callable[[Any, Origin], T], name: str | None = None) -> T:
         name = name or self.find(role)
         if name is None:
             raise self.missing(role)
-        if name.partition(".")[0] in self._repeated:
-            raise BadRecord("appears twice, in two spellings", name)
         self.used[role] = name
         self.consumed.add(name)
+        return self._converted(name, convert, self.origin(name))
+
+    def _converted(self, name: str, convert: Callable[[Any, Origin], T], origin: Origin) -> T:
+        if name.partition(".")[0] in self._repeated:
+            raise BadRecord("appears twice, in two spellings", name)
         value = self.get(name)
         try:
             check_limits(value)
-            return convert(value, self.origin(name))
+            return convert(value, origin)
         except BadRecord as error:
             raise BadRecord(str(error), name) from None
 
@@ -175,22 +174,41 @@ class Columns:
         return None if name is None or is_blank(self.get(name)) else self.read(role, convert, name)
 
     def text_or_turns(self, role: str, name: str | None = None) -> Content:
-        return self.read(role, lambda value, origin: as_content(value, origin, self.row.all_text), name)
+        return self.read(role, lambda value, origin: as_content(value, origin, self.raw.all_text), name)
 
-    def dismiss(self, name: str, remedy: str = "") -> None:
+    @cached_property
+    def _parsed_conversation(self) -> tuple[list[Turn], Notes]:
+        name, notes = self.find("messages"), Notes(self.raw.where, self.data)
+        return self._converted(name, _as_conversation, replace(self.origin(name), notes=notes)) if name else [], notes
+
+    @property
+    def conversation(self) -> list[Turn]:
+        """The turns of `messages`, if there are any, to look at."""
+        return self._parsed_conversation[0]
+
+    def read_conversation(self) -> list[Turn]:
+        name = self.find("messages")
+        if name is None:
+            raise self.missing("messages")
+        self.used["messages"] = name
+        self.consumed.add(name)
+        turns, notes = self._parsed_conversation
+        for place, advice in notes.unused.items():
+            self.notes.leave_out(place, advice)
+        return turns
+
+    def dismiss(self, name: str) -> None:
         """Leave out a column whose meaning is known, so that no guess about it is needed."""
         if name not in self.consumed and not is_blank(self.get(name)):
-            self.notes.leave_out(self.origin(name).column, remedy)
+            self.notes.leave_out(self.origin(name).column)
         self.consumed.add(name)
 
-    def note_unread(self, has_prompt: bool) -> None:
-        for column, content in self.content.items():
-            for name, value in self._unread(str(column), column_key(column), content):
-                remedy = column_remedy(name, value, self.used, has_prompt) if matters(name, value) else ""
-                self.notes.leave_out(name, remedy)
+    def unread(self) -> Iterator[tuple[str, Any]]:
+        """Each column that was not read, as the record spells it, or the parts of it that no dotted path took."""
+        for name, value in self.content.items():
+            yield from self._unread(name, column_key(name), value)
 
     def _unread(self, spelled: str, path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """A column that was not read, or the parts of it that no dotted path took."""
         if is_blank(value) or (path in self.consumed and path not in self._repeated):
             return
         below = [name[len(path) + 1 :].partition(".")[0] for name in self.consumed if name.startswith(path + ".")]
@@ -205,14 +223,57 @@ class Columns:
         else:
             yield spelled, value
 
+    def spare_values(self, depth: int = 3) -> Iterator[tuple[str, Any]]:
+        """What is neither read nor ignored, and the same of the objects among it."""
+        level = list(self.unread())
+        for _ in range(depth):
+            level = [(place, value) for place, value in level if not (is_blank(value) or self.notes.ignores(place))]
+            yield from level
+            objects = [(place, inner) for place, value in level if isinstance(inner := decoded(value), dict)]
+            level = [(f"{place}.{key}", item) for place, inner in objects for key, item in inner.items()]
+
+    def setting(self, roles: dict[str, str], without: Collection[str] = ()) -> str:
+        """The job's `dataset.columns` with these roles added, to be pasted."""
+        kept = {role: name for role, name in self.data.columns.items() if role not in without}
+        return f"dataset.columns: {as_yaml(kept | roles)}"
+
+    def ambiguous(self, readings: list[dict[str, str]]) -> Refused:
+        choices = "".join(f"\n  {self.setting(reading)}" for reading in readings)
+        return Refused(f"{self.raw.where}: the columns can be read in {len(readings)} ways. Choose one:{choices}")
+
+    def missing(self, role: str, remedy: str = "") -> BadRecord:
+        remedy = remedy or f"If another column holds it, set {self.setting({role: self.likely(role) or 'NAME'})}"
+        has = ", ".join(list(self.values)[:COLUMNS_LISTED])
+        name = self.mapping.get(role) or self.names[role][0][0]
+        return BadRecord(f"is missing or null. The record has: {has}. {remedy}", name)
+
+    def likely(self, role: str) -> str | None:
+        """The one spare column that looks fit for a role."""
+        taken = {self.find(other) for other in ("chosen", "rejected", "response", "system", "prompt")}
+        spare = [(name, value) for name, value in self.spare_values() if column_key(name) not in taken]
+        texts = [name for name, value in spare if isinstance(value, str) and meanings.holds_prose(value)]
+        turns = [name for name, value in spare if looks_like_turns(decoded(value))]
+        words = meanings.QUESTIONS if role == "prompt" else meanings.ANSWERS
+        named = [name for name, _ in spare if meanings.ends_in(name, words)]
+        choices = {"messages": [turns], "prompt": [named, turns, texts], "response": [named, texts]}.get(role, [])
+        return next((names[0] for names in choices if len(names) == 1), None)
+
+
+def _as_conversation(value: Any, origin: Origin) -> list[Turn]:
+    items = decoded(value)
+    if not isinstance(items, list | dict) or not items:
+        raise BadRecord("needs a list of turns")
+    return as_turns(items, origin)
+
 
 def _follow(value: Any, path: list[str]) -> Any:
     """A number picks from a list; a name is looked up in each of a list's objects."""
     if not path:
         return value
-    step = path[0]
+    value, step = decoded(value), path[0]
     if isinstance(value, dict):
-        return _follow(next((item for key, item in value.items() if column_key(key) == step), None), path[1:])
+        items = {column_key(key): item for key, item in value.items() if item is not None}
+        return items[whole] if (whole := ".".join(path)) in items else _follow(items.get(step), path[1:])
     if not isinstance(value, list):
         return None
     if step.isdecimal():

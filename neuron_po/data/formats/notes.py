@@ -1,55 +1,57 @@
-"""What of a row does not reach the tokens, and whether that looks like a mistake."""
+"""What of a record does not reach the tokens: listed as unused or, where it would change the training, refused."""
 
-import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-from neuron_po.data.sources.raw import is_blank
+from neuron_po.data.formats import meanings
+from neuron_po.data.formats.values import as_yaml
+from neuron_po.data.sources.raw import BadRecord, column_key, is_blank
+from neuron_po.errors import Refused
+from neuron_po.job.data import Data
 
-MARKS_TRAINING = {
-    *("weight", "weights", "mask", "masks", "masked", "loss", "train", "trainable"),
-    *("skip", "ignore", "ignored", "exclude", "excluded", "learn"),
-}
-DECIDES = {"winner", "better", "safer", "preferred"}
-# Words in a name that say that it steers training, and last words that say that it only describes the row.
-_STEERS = {
-    *MARKS_TRAINING,
-    *("label", "labels", "margin"),
-    *("system", "context", "contexts", "history", "passage", "passages", "document", "documents", "tools", "functions"),
-    *("prompt", "instruction", "instructions", "question", "query", "input", "messages", "reasoning", "thinking"),
-    *("image", "images", "audio", "audios", "video", "videos", "winner", "better", "safer", "preference", "swapped"),
-}
-_DESCRIBES = {
-    *("id", "ids", "uuid", "guid", "idx", "index", "hash", "time", "timestamp", "tstamp", "date", "datetime", "at"),
-    *("url", "source", "dataset", "split", "model", "models", "author", "annotator", "name", "license", "licence"),
-    *("category", "topic", "domain", "language", "lang", "tags", "type", "meta", "metadata", "version", "length"),
-    *("created", "updated", "count", "tokens"),
-}
-PROSE_WORDS, PROSE_CHARACTERS, VALUES_SEARCHED = 3, 8, 50
+ONLY_TEXT = "holds an image, a sound or a file, and only text can be trained on"
 
 
 @dataclass(slots=True)
 class Notes:
-    """One row's."""
+    """One record's. A place is a column, or a dotted path into one."""
 
+    where: str
+    data: Data
     unused: dict[str, str] = field(default_factory=dict)
-    """Each place that is left out, with the remedy to warn of, or "" where it looks harmless."""
+    """Each place that is left out, with advice to give, or "" where it looks harmless."""
     cautions: set[str] = field(default_factory=set)
 
-    def leave_out(self, name: str, remedy: str = "") -> None:
-        self.unused[name] = self.unused.get(name) or remedy
+    def ignores(self, place: str) -> bool:
+        """Whether `dataset.ignore` names it, or what holds it."""
+        return any(f"{column_key(place)}.".startswith(f"{column_key(name)}.") for name in self.data.ignore)
 
-    def leave_value(self, name: str, value: Any, remedy: str) -> None:
-        """Leave out something unknown. Its name and value decide whether the remedy is worth a warning."""
-        if not is_blank(value):
-            self.leave_out(name, remedy if matters(name, value) else "")
+    def leave_out(self, place: str, advice: str = "") -> None:
+        self.unused[place] = self.unused.get(place) or advice
 
-    def leave_key(self, name: str, value: Any, remedy: str) -> None:
-        """The same for a key of a turn or a part. The `remedy` is for a text, and would be wrong for a flag."""
-        if not MARKS_TRAINING.isdisjoint(name_words(name)):
-            remedy = "If it marks what is not to be trained, give the whole turn `weight: 0` instead"
-        self.leave_value(name, value, remedy)
+    def refuse(self, place: str, problem: str, can_skip: bool = False) -> None:
+        """Raise, unless the job lets the place go unused. `can_skip`: the other records are right without this one."""
+        if self.data.literal or self.ignores(place):
+            self.leave_out(place)
+            return
+        message = f"{place!r} {problem}\nTo leave it out, set {self.ignoring(place)}"
+        raise BadRecord(message) if can_skip else Refused(f"{self.where}: {message}")
+
+    def ignoring(self, place: str) -> str:
+        return f"dataset.ignore: {as_yaml([*self.data.ignore, place])}"
+
+    def leave_key(self, place: str, value: Any, advice: str) -> None:
+        """Leave out a key of a turn or a part. The `advice` is for one that holds text."""
+        if is_blank(value):
+            return
+        if meanings.is_media(place, value):
+            self.refuse(place, ONLY_TEXT, can_skip=True)
+        elif meanings.is_mask(place, value) or meanings.is_weight(place, value):
+            self.refuse(place, "looks like a mask or a weight. Give the whole turn `weight: 0` or `weight: 1` instead")
+        elif meanings.is_passage(place, value) or meanings.is_reasoning(place, value):
+            self.refuse(place, f"looks like a part of the conversation. {advice}")
+        else:
+            self.leave_out(place, advice if meanings.holds_prose(value) and not meanings.is_remark(place) else "")
 
 
 @dataclass(slots=True)
@@ -60,44 +62,6 @@ class Origin:
     notes: Notes
     from_arrow: bool = False
 
-    def leave_keys(self, place: str, fields: dict[str, Any]) -> None:
+    def leave_keys(self, path: str, fields: dict[str, Any]) -> None:
         for key, value in fields.items():
-            self.notes.leave_key(f"{self.column}.{place}{key}", value, "Put it in the turn's text if it should count")
-
-
-def matters(name: str, value: Any) -> bool:
-    by_name = _matters_by_name(name)
-    return _holds_prose(value) if by_name is None else by_name
-
-
-@lru_cache(1024)
-def name_words(name: str) -> tuple[str, ...]:
-    """Those of a dotted path's last name, in snake or camel case."""
-    return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name.rpartition(".")[2]))
-
-
-@lru_cache(1024)
-def _matters_by_name(name: str) -> bool | None:
-    words = name_words(name)
-    if not DECIDES.isdisjoint(words):
-        return True
-    if words and words[-1] in _DESCRIBES:
-        return False
-    return None if _STEERS.isdisjoint(words) else True
-
-
-def _holds_prose(value: Any) -> bool:
-    waiting = [value]
-    for _ in range(VALUES_SEARCHED):
-        item = waiting.pop() if waiting else None
-        if isinstance(item, str):
-            # Scripts without spaces count by their characters.
-            if len(item.split(maxsplit=PROSE_WORDS)) >= PROSE_WORDS or (
-                len(item) >= PROSE_CHARACTERS and not item.isascii()
-            ):
-                return True
-        elif isinstance(item, dict | list):
-            waiting += item.values() if isinstance(item, dict) else item
-        elif not waiting:
-            break
-    return False
+            self.notes.leave_key(f"{self.column}.{path}{key}", value, "Put it in the turn's text if it should count")

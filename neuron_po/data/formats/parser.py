@@ -1,35 +1,35 @@
-"""From a row in any known layout to its examples, with all that they leave out."""
+"""From a raw record in any of the named formats to its examples, with all that they leave out."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from neuron_po.data.formats import records
-from neuron_po.data.formats.columns import Columns
+from neuron_po.data.formats import marks, records, table, unread
+from neuron_po.data.formats.columns import Columns, column_value
 from neuron_po.data.formats.notes import Notes
-from neuron_po.data.formats.offers import Offers, RawExample
-from neuron_po.data.formats.prompt_columns import add_context, read_history
+from neuron_po.data.formats.prompt_columns import add_context, read_history, read_template_options
 from neuron_po.data.formats.rankings import best_first
-from neuron_po.data.formats.records import Answer, Record
-from neuron_po.data.formats.tools import as_tools
-from neuron_po.data.formats.transcripts import Transcripts
+from neuron_po.data.formats.records import Answer, RawExample, Record
+from neuron_po.data.formats.transcripts import Transcripts, split_turns
 from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, SYSTEM_ROLES, USER, Turn, as_system
-from neuron_po.data.formats.values import as_label, as_number, as_template_options, as_weight, spelling
+from neuron_po.data.formats.values import as_number, as_weight, spelling
 from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key, is_blank
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
 EQUAL, TIED, UNANSWERED = "equal answers", "tied answers", "no answer to train on"
-ALONE = "only one answer"
+ALONE, UNTRAINED = "only one answer", "marked not to be trained"
 
 
 @dataclass(slots=True)
 class Reading:
-    """What one row gives."""
+    """What one raw record gives."""
 
+    format: str
     records: list[Record]
     notes: Notes
     used: dict[str, str]
     """The column that each role was read from."""
+    mapped_roles: list[str] = field(default_factory=list)
+    """The roles of `dataset.columns` that it has a value for."""
     dropped: str | None = None
     """Why there are no records."""
     answers_left_out: int = 0
@@ -37,8 +37,11 @@ class Reading:
     """Plain strings, which would be a user's and an assistant's turn in a file of chats."""
     guessed_prompt: bool = False
     """It has no prompt but the words that its answers open with."""
-    mapped_roles: list[str] = field(default_factory=list)
-    """The roles of `dataset.columns` that it has a value for."""
+
+    @property
+    def layout(self) -> str:
+        columns = ", ".join(role if role == name else f"{role} from {name}" for role, name in sorted(self.used.items()))
+        return f"{self.format}: {columns}; {'as plain text' if self.records[0].is_plain else 'as chat turns'}"
 
 
 class RecordParser:
@@ -47,130 +50,210 @@ class RecordParser:
     ) -> None:
         """`as_chat`: a prompt and its answers become turns even where they are plain strings.
 
-        `each_answer`: every answer that a row lists is an example, and no order is needed.
+        `each_answer`: every answer that a record lists is an example, and no order is needed.
         """
-        self.each_answer = each_answer
-        self.data, self.takes, self.most_answers = job.dataset, job.objective.takes, job.answers
+        self.data, self.takes, self.each_answer = job.dataset, job.objective.takes, each_answer
         self.transcripts, self.has_template, self.as_chat = transcripts, has_template, as_chat
-        self.input_joint = "\n\n### Input:\n" if job.dataset.chat_template == "alpaca" else "\n"
-        self.offers = Offers(job, self.input_joint)
 
-    def read(self, row: RawRecord) -> Reading:
-        columns = Columns(row, self.data.columns)
-        options = self._template_options(columns)
-        offer = self.offers.read_unordered(columns, options) if self.each_answer else self.offers.read(columns, options)
-        if not offer.answers:
-            return Reading([], columns.notes, columns.used, UNANSWERED)
-        record = self._record(columns, offer, options, self.takes.every_turn and not self.each_answer)
-        _note_oddities(record, columns)
-        reading = Reading([], columns.notes, columns.used, mapped_roles=columns.mapped_roles_found())
-        if record.is_plain and offer.prompt is None:
-            reading.guessed_prompt = not self.transcripts.is_rendered(record.prompt)
-        reading.could_be_chat = record.is_plain and self.has_template and self._can_wrap(columns, offer, record)
-        if (weight := columns.optional("weight", lambda value, _: as_weight(value))) is not None:
-            record.weight = weight
+    def read(self, raw: RawRecord) -> Reading:
+        whole = Columns(raw, self.data)
+        columns = table.columns_to_read(whole)
+        mapped = [role for role in whole.mapped if whole.find(role)]
+        if not marks.is_trained(columns):
+            return Reading("", [], columns.notes, columns.used, mapped, UNTRAINED)
+        chosen = table.UNORDERED_LIST if self.each_answer else table.choose(columns, self.takes)
+        example = chosen.parse(columns)
+        reading = Reading(chosen.name, [], columns.notes, columns.used, mapped)
+        if not example.answers:
+            return replace(reading, dropped=UNANSWERED)
+        if not self.each_answer:
+            marks.mark_unfinished(columns, example.answers)
+        if self.takes.every_turn and example.is_ranking and not self.each_answer:
+            _keep_the_best(example, columns)
+        record = self._record(columns, example, is_trained=not self.each_answer)
+        if not record.is_plain:
+            marks.add_reasoning(columns, record)
+        reading.could_be_chat = record.is_plain and self.has_template and self._can_wrap(columns, example, record)
+        self._weigh(columns, record)
         if self.data.split_by and isinstance(self.data.eval, float):
-            record.group = self._group(columns, column_key(self.data.split_by))
+            record.group = _group(columns, raw, self.data.split_by)
         if self.each_answer:
-            reading.records += [replace(record, answers=[replace(answer, rank=0)]) for answer in record.answers]
+            reading.records = [replace(record, answers=[replace(answer, rank=0)]) for answer in record.answers]
         elif self.takes.answers == 2:
             self._add_ranking(reading, record, columns)
-        elif offer.is_ranking:
+        elif example.is_ranking:
             self._add_each(reading, record, columns)
         else:
-            record.value = self._value(columns)
-            reading.records.append(record)
-        columns.note_unread(has_prompt=not reading.guessed_prompt)
+            reading.records = [replace(record, value=self._value(columns))]
+        if not self.each_answer:
+            self._review(columns, example, record, reading)
         return reading
 
-    def read_prompt(self, row: RawRecord) -> tuple[Record, Columns]:
-        """The prompt of a row's last answer. The row need not have one."""
-        columns = Columns(row, self.data.columns)
-        options = self._template_options(columns)
-        return self._record(columns, self.offers.read_any(columns, options), options, every_turn=False), columns
+    def read_prompt(self, raw: RawRecord) -> tuple[Record, Columns]:
+        """The prompt that training would give the record's answers. It need not have any."""
+        columns = table.columns_to_read(Columns(raw, self.data))
+        chosen = table.first_match(columns, table.WITH_A_PROMPT)
+        if chosen is None:
+            raise columns.missing("prompt" if "messages" not in columns.mapped else "messages")
+        example = chosen.parse(columns)
+        record = self._record(columns, example, is_trained=False)
+        unread.refuse_media(columns)
+        self._require_prompt(columns, example, record)
+        return record, columns
 
-    def _template_options(self, columns: Columns) -> dict[str, Any]:
-        options = columns.optional("template_options", lambda value, _: as_template_options(value)) or {}
-        if tools := columns.optional("tools", as_tools):
-            options["tools"] = tools
-        return options
+    def _review(self, columns: Columns, example: RawExample, record: Record, reading: Reading) -> None:
+        has_prompt = self._has_prompt(columns, example, record)
+        reading.guessed_prompt = not has_prompt and "text" not in columns.used
+        unread.review(columns, record, self.takes, has_prompt)
+        if self.data.literal:
+            return
+        self._require_prompt(columns, example, record)
+        if not record.is_plain and len(record.answers) == 1:
+            marks.refuse_marked_turns(columns, record.answers[0].content, is_imitated=self.takes.every_turn)
+        # A model that was sampled may have stopped at once.
+        for one in reading.records if "finish_reason" not in columns.used else ():
+            best, opening = one.answers[0], "" if has_prompt else one.prompt
+            is_empty = not (opening + best.content).strip() if one.is_plain else best.content[-1].is_empty
+            if is_empty and (self.takes.value in (None, "margin") or (self.takes.value == "label" and one.value)):
+                self._refuse_empty(best.column, "the model would learn to say nothing")
 
-    def _record(self, columns: Columns, offer: RawExample, options: dict[str, Any], every_turn: bool) -> Record:
+    def _has_prompt(self, columns: Columns, example: RawExample, record: Record) -> bool:
+        """More than the words that plain answers open with."""
+        is_given = example.prompt is not None and "text" not in columns.used
+        return is_given or not record.is_plain or self.transcripts.is_rendered(record.prompt)
+
+    def _require_prompt(self, columns: Columns, example: RawExample, record: Record) -> None:
+        if self.data.literal or "text" in columns.used:
+            return
+        if not self._has_prompt(columns, example, record):
+            if self.as_chat and "prompt" not in columns.mapping:
+                raise Refused(
+                    f"{columns.raw.where}: the answers have no prompt, so they cannot go through the chat template. "
+                    f"If a column holds it, set {columns.setting({'prompt': columns.likely('prompt') or 'NAME'})}\n"
+                    "To train them as plain text, after the words that they open with, set dataset.chat_template: none"
+                )
+        elif record.is_plain and not record.prompt.strip():
+            self._refuse_empty(columns.used.get("prompt", "prompt"), "the answer would have no question")
+        elif not record.is_plain and (last := record.prompt[-1]).role == USER and last.is_empty:
+            self._refuse_empty(last.column, "the answer would have no question")
+
+    def _refuse_empty(self, column: str, consequence: str) -> None:
+        if not getattr(self.data, "allow_empty", True):
+            remedy = "Fill it in or, if that is meant, set dataset.allow_empty: true"
+            raise BadRecord(f"has an empty text, so {consequence}. {remedy}", column)
+
+    def _record(self, columns: Columns, example: RawExample, is_trained: bool) -> Record:
+        options = read_template_options(columns)
         system, history = columns.optional("system", as_system), read_history(columns)
-        prompt, answers = offer.prompt, offer.answers
-        if isinstance(prompt, str | None) and all(isinstance(answer.content, str) for answer in answers):
-            record = self._from_strings(prompt, answers)
-            is_transcript = self.transcripts.is_rendered(record.prompt)
-            if prompt is None and columns.is_null("prompt") and not is_transcript:
-                raise columns.missing("prompt")
-            if prompt is None and columns.mapping.get("messages") and not is_transcript:
-                raise columns.missing("messages")
+        if isinstance(example.prompt, str | None) and all(isinstance(one.content, str) for one in example.answers):
+            record = self._split_strings(columns, example)
             needs_turns = system or history or options or self.data.system or self.data.chat_template_kwargs
-            is_instruction = self.has_template and columns.used.get("prompt") == "instruction"
-            if not ((needs_turns or is_instruction or self.as_chat) and self._can_wrap(columns, offer, record)):
-                self._require_in_text(record.prompt, system, history, options, columns)
-                add_context(columns, record, self.input_joint, is_transcript)
+            if not self._becomes_turns(columns, example, record, bool(needs_turns)):
+                self._require_in_text(record.prompt, system, history, bool(options), columns)
+                add_context(columns, record, self.transcripts.is_rendered(record.prompt))
                 return record
-            if prompt is None:  # The space at the split is the boundary, and neither side's.
-                record.answers = [replace(answer, content=answer.content.lstrip()) for answer in record.answers]
-            prompt, answers = record.prompt, record.answers
-        asked = records.as_chat(prompt, USER, columns.used.get("prompt", "prompt"))
-        chats = records.whole_chats(system, history, asked, answers, columns.notes)
-        if every_turn:
-            chats = [records.through_last_trained(chats[0], columns.notes)]
-        given = len(asked) + len(history) + bool(system and asked[0].role not in SYSTEM_ROLES) if asked else 0
-        length = records.prompt_length(chats, given, every_turn)
-        turns = chats[0][:length]
-        for renderer in chats[1:]:
-            records.note_dropped_copies(renderer[:length], turns, columns.notes)
-        if self.data.system and not any(turn.role in SYSTEM_ROLES for turn in turns):
-            turns.insert(0, Turn(SYSTEM, self.data.system, "dataset.system"))
-        answers = [replace(answer, content=renderer[length:]) for answer, renderer in zip(answers, chats, strict=True)]
-        record = Record(turns, answers, template_options=options)
-        add_context(columns, record, self.input_joint, is_transcript=False)
+            example = self._as_turns(columns, example, record)
+        record = self._split_chats(columns, example, system, history, is_trained)
+        record.template_options = options
+        add_context(columns, record, is_transcript=False)
         return record
 
-    def _from_strings(self, prompt: str | None, answers: list[Answer]) -> Record:
+    def _split_strings(self, columns: Columns, example: RawExample) -> Record:
+        prompt, answers = example.prompt, example.answers
         texts = [answer.content for answer in answers]
         # Whole transcripts beside a prompt column hold the prompt already.
         whole = all(self.transcripts.is_rendered(text) and (prompt or "").strip() in text for text in texts)
         if prompt is not None and not (whole and (prompt or len(answers) > 1)):
             return Record(prompt, answers)
-        prompt, rests = self.transcripts.split(texts)
-        return Record(prompt, [replace(answer, content=rest) for answer, rest in zip(answers, rests, strict=True)])
+        shared, rests = self.transcripts.split(texts)
+        expected = "prompt" if columns.is_null("prompt") else "messages" if "messages" in columns.mapped else None
+        if prompt is None and expected and not self.transcripts.is_rendered(shared):
+            raise columns.missing(expected)
+        return Record(shared, [replace(answer, content=rest) for answer, rest in zip(answers, rests, strict=True)])
 
-    def _can_wrap(self, columns: Columns, offer: RawExample, record: Record) -> bool:
-        has_question = "text" not in columns.used and (offer.prompt is not None or record.prompt)
-        return bool(has_question) and not self.transcripts.is_rendered(record.prompt)
+    def _becomes_turns(self, columns: Columns, example: RawExample, record: Record, needs_turns: bool) -> bool:
+        if self.transcripts.is_foreign(record.prompt):
+            return self.as_chat and not self.data.literal
+        is_instruction = self.has_template and columns.used.get("prompt") == "instruction"
+        is_wanted = needs_turns or is_instruction or self.as_chat or "reasoning" in columns.mapped
+        return is_wanted and self._can_wrap(columns, example, record)
+
+    def _can_wrap(self, columns: Columns, example: RawExample, record: Record) -> bool:
+        has_question = example.prompt is not None or (self.data.literal and bool(record.prompt))
+        return has_question and "text" not in columns.used and not self.transcripts.is_rendered(record.prompt)
+
+    def _as_turns(self, columns: Columns, example: RawExample, record: Record) -> RawExample:
+        prompt, texts = record.prompt, [answer.content for answer in record.answers]
+        if self.transcripts.is_rendered(prompt):
+            prompt, texts = split_turns(prompt, texts, columns.used.get("prompt", record.answers[0].column))
+        elif example.prompt is None:  # The space at the split is the boundary, and neither side's.
+            texts = [text.lstrip() for text in texts]
+        answers = [replace(answer, content=text) for answer, text in zip(record.answers, texts, strict=True)]
+        return RawExample(prompt, answers, example.is_ranking)
+
+    def _split_chats(
+        self, columns: Columns, example: RawExample, system: Turn | None, history: list[Turn], is_trained: bool
+    ) -> Record:
+        asked = records.as_chat(example.prompt, USER, columns.used.get("prompt", "prompt"))
+        is_vote = not example.is_ranking and self.takes.value in ("label", "score")
+        answers = [replace(one, content=records.as_chat(one.content, ASSISTANT, one.column)) for one in example.answers]
+        every_turn = is_trained and self.takes.every_turn
+        if is_trained:
+            marks.apply_masks(columns, [([] if records.is_whole_chat(one) else asked) + one.content for one in answers])
+        if is_vote and records.is_whole_chat(answers[0]):
+            answers[0].content = marks.through_rated_turn(columns, answers[0].content)
+        chats = records.whole_chats(system, history, asked, answers, columns.notes)
+        if every_turn:
+            chats = [records.through_last_trained(chats[0], columns.notes)]
+        given = len(asked) + len(history) + bool(system and asked[0].role not in SYSTEM_ROLES) if asked else 0
+        length = records.prompt_length(chats, given, every_turn, is_vote and not self.data.literal)
+        turns = chats[0][:length]
+        for chat in chats[1:]:
+            records.note_dropped_copies(chat[:length], turns, columns.notes)
+        record = Record(turns, [replace(one, content=chat[length:]) for one, chat in zip(answers, chats, strict=True)])
+        if not self.data.literal:
+            if asked and "messages" in columns.used:
+                _refuse_own_answer(columns, record)
+            records.continue_prefill(record, columns.notes)
+        if self.data.system and not any(turn.role in SYSTEM_ROLES for turn in turns):
+            turns.insert(0, Turn(SYSTEM, self.data.system, "dataset.system"))
+        return record
 
     def _require_in_text(
-        self, prompt: str, system: Turn | None, history: list[Turn], options: dict[str, Any], columns: Columns
+        self, prompt: str, system: Turn | None, history: list[Turn], has_options: bool, columns: Columns
     ) -> None:
         """A transcript or a bare text is trained as it is, so it must hold whatever else would go before it."""
         texts = [turn.text for turn in history] + [system.text if system else self.data.system or ""]
         if any(text not in prompt for text in texts):
-            raise BadRecord("the row is a transcript or a bare text, and would lose the system prompt or history")
-        for role in ("tools", "template_options") if options else ():
-            if role in columns.used:
-                name = columns.origin(columns.used.pop(role)).column
-                columns.notes.leave_out(name, "A transcript goes through no template; give the row as turns")
+            raise BadRecord("the record is a transcript or a bare text, and would lose the system prompt or history")
+        for role in ("tools", "template_options") if has_options else ():
+            if name := columns.used.get(role):
+                problem = "needs a chat template, and a transcript or a bare text goes through none. Give turns"
+                columns.notes.refuse(columns.origin(name).column, problem)
 
-    def _group(self, columns: Columns, name: str) -> str:
-        if is_blank(columns.get(name)):
-            raise BadRecord(
-                f"is missing or blank, and dataset.split_by names it. The row has: {', '.join(columns.values)}", name
-            )
-        return columns.read("split_by", lambda value, _: spelling(value), name)
+    def _weigh(self, columns: Columns, record: Record) -> None:
+        if (weight := columns.optional("weight", lambda value, _: as_weight(value))) is not None:
+            record.weight = weight
+        turns = [] if record.is_plain else [turn for answer in record.answers for turn in answer.content]
+        scored = [turn for turn in turns if turn.role == ASSISTANT and turn.trained]
+        if len({turn.weight for turn in scored}) > 1:
+            problem = "differs between trained turns, and an example has one weight. Give them all the same, or 0"
+            columns.notes.refuse(f"{scored[0].column}.assistant.weight", problem)
+        elif scored and not self.data.literal:
+            record.weight *= scored[0].weight
 
     def _value(self, columns: Columns) -> float:
-        """Of a row with one answer."""
-        if self.takes.value == "label" and self.data.threshold is not None:
-            return columns.read("score", lambda value, _: as_number(value)) >= self.data.threshold
-        if self.takes.value == "label":
-            if not columns.find("label") and (score := columns.find("score")):
-                raise BadRecord(f"{columns.missing('label')}. To make labels of {score!r}, set dataset.threshold")
-            return columns.read("label", lambda value, _: as_label(value, self.data.labels))
-        return columns.read("score", lambda value, _: as_number(value)) if self.takes.value == "score" else 0.0
+        """Of a record with one answer."""
+        if self.takes.value == "label" and self.data.threshold is None:
+            return marks.read_label(columns)
+        if self.takes.value is None:
+            return 0.0
+        name = columns.find("score")
+        if name and self.takes.value == "label" and str(columns.get(name)).replace(" ", "").isalpha():
+            remedy = f"For labels, remove dataset.threshold, and {marks.label_settings(columns, name)}"
+            raise BadRecord(f"{columns.get(name)!r:.40} is no number. {remedy}", name)
+        score = columns.read("score", lambda value, _: as_number(value))
+        return score if self.data.threshold is None else score >= self.data.threshold
 
     def _add_ranking(self, reading: Reading, record: Record, columns: Columns) -> None:
         if self.takes.value == "margin":
@@ -181,12 +264,12 @@ class RecordParser:
             return
         if len(distinct) < len(record.answers):
             reading.notes.leave_out(f"{distinct[-1].column} (repeated answers)")
-        record.answers = best_first(distinct, self.most_answers)
-        reading.records.append(record)
-        if left_out := len(distinct) - len(record.answers):
+        kept = best_first(distinct, self.data.answers)
+        reading.records = [replace(record, answers=kept)]
+        if left_out := len(distinct) - len(kept):
             reading.answers_left_out = left_out
-            remedy = f"An example keeps {self.most_answers} answers. Set dataset.answers={len(distinct)} to keep more"
-            reading.notes.leave_out(f"{distinct[-1].column} (answers beyond dataset.answers)", remedy)
+            advice = f"An example keeps {len(kept)} answers. Set dataset.answers={len(distinct)} to keep more"
+            reading.notes.leave_out(f"{distinct[-1].column} (answers beyond dataset.answers)", advice)
 
     def _add_each(self, reading: Reading, record: Record, columns: Columns) -> None:
         """An example for each answer of a pair or ranking."""
@@ -198,7 +281,7 @@ class RecordParser:
             values = scores if threshold is None else [float(score >= threshold) for score in scores]
         elif scores or any(answer.rank > 1 for answer in answers):
             raise Refused(
-                f"{columns.row.where}: nothing says which of these answers are desirable. "
+                f"{columns.raw.where}: nothing says which of these answers are desirable. "
                 + ("Set" if scores else "Give each a score, and set")
                 + " dataset.threshold to the lowest score that is."
             )
@@ -207,31 +290,37 @@ class RecordParser:
             return
         else:
             values = [float(answer.rank == 0) for answer in answers]
-        reading.records += [
+        reading.records = [
             replace(record, answers=[replace(answer, rank=0)], value=value)
             for answer, value in zip(answers, values, strict=True)
         ]
 
 
-def _note_oddities(record: Record, columns: Columns) -> None:
-    """What can be trained as it is, but is seldom meant."""
-    cautions = columns.notes.cautions
-    if record.is_plain:
-        is_unasked = not record.prompt and "text" not in columns.used
-        is_unanswered = not all(answer.content for answer in record.answers)
-    else:
-        question, replies = record.prompt[-1], [answer.content[-1] for answer in record.answers]
-        is_unasked = question.role == USER and not question.text
-        is_unanswered = not all(turn.text or turn.calls or turn.reasoning for turn in replies)
-        if question.role == ASSISTANT and not question.calls:
-            cautions.add(
-                "the prompt ends in an assistant's turn, and the answer is trained as another. "
-                "If the answer goes on from it, join their texts"
-            )
-    if is_unasked:
-        cautions.add("the prompt is empty, so the answer is trained with no question. Fill it in, or remove the row")
-    if is_unanswered and "finish_reason" not in columns.used:
-        cautions.add("an answer is empty, and is trained as such. If its text is missing, remove the row")
+def _keep_the_best(example: RawExample, columns: Columns) -> None:
+    """Of equally good answers, the first that was finished."""
+    best = min(example.answers, key=lambda answer: (answer.rank, not answer.finished))
+    if example.answers[1:]:
+        columns.notes.leave_out(f"{best.column} (all but the best answer)")
+    example.answers, example.is_ranking = [replace(best, rank=0)], False
+
+
+def _refuse_own_answer(columns: Columns, record: Record) -> None:
+    """A conversation beside other answers may end in a whole answer of its own, which is no prefill."""
+    last, texts = record.prompt[-1], [answer.content[0].text for answer in record.answers]
+    is_whole = last.role == ASSISTANT and not last.calls and last.text.endswith((".", "!", "?", "。"))
+    if is_whole and last.text not in texts and not all(text.startswith((" ", "\n", last.text)) for text in texts):
+        setting = columns.setting({"prompt": last.column}, without=("messages",))
+        problem = f"is the assistant's, and other columns hold answers too. If they continue it, set {setting}"
+        columns.notes.refuse(f"{last.column}.last_turn", problem)
+        record.prompt.pop()
+
+
+def _group(columns: Columns, raw: RawRecord, name: str) -> str:
+    if is_blank(value := column_value(raw, name)):
+        has = ", ".join(columns.values)
+        raise BadRecord(f"is missing or blank, and dataset.split_by names it. The record has: {has}", name)
+    columns.read("split_by", lambda *_: None, column_key(name))
+    return spelling(value)
 
 
 def _distinct(answers: list[Answer]) -> list[Answer]:

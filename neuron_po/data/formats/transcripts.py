@@ -4,40 +4,79 @@ import os
 import re
 from collections.abc import Iterator
 
-# What opens the assistant's turn in hh-rlhf, ChatML, Llama 3 and 2, Zephyr and Phi-3, Gemma, Granite and NeMo.
-_ASSISTANT_MARKERS = (
-    "\n\nAssistant:",
-    "<|im_start|>assistant\n",
-    "<|start_header_id|>assistant<|end_header_id|>\n\n",
-    "[/INST]",
-    "<|assistant|>\n",
-    "<start_of_turn>model\n",
-    "<|start_of_role|>assistant<|end_of_role|>",
-    "<extra_id_1>Assistant\n",
-)
+from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, USER, Turn
+
+# For each style, what opens the assistant's turn, and the pattern of any turn's marker with its speaker.
+_STYLES = {
+    "<|im_start|>assistant\n": r"<\|im_start\|>(\w+)\n",  # ChatML
+    "<|start_header_id|>assistant<|end_header_id|>\n\n": r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",  # Llama 3
+    "<|assistant|>\n": r"<\|(system|user|assistant)\|>",  # Zephyr, Phi-3
+    "<start_of_turn>model\n": r"<start_of_turn>(\w+)\n",  # Gemma
+    "<|start_of_role|>assistant<|end_of_role|>": r"<\|start_of_role\|>(\w+)<\|end_of_role\|>",  # Granite
+    "<extra_id_1>Assistant\n": r"<extra_id_[01]>(\w+)\n",  # NeMo
+    "[/INST]": r"\[(/?INST)\]",  # Llama 2
+    "\n\nAssistant:": r"(?:^|\n\n)(Human|User|System|Assistant):",  # hh-rlhf
+}
+_ANY_MARKER = re.compile("|".join(_STYLES.values()))
 _OPENING = re.compile(r"\s*[<\[#]|.*?^(Human|User|System):", re.DOTALL | re.MULTILINE)
-_TURN = re.compile(
-    r"(?:^|\n\n)(Human|User|System|Assistant):|<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>"
-    r"|<\|(system|user|assistant)\|>|<start_of_turn>(\w+)\n|<\|start_of_role\|>(\w+)<\|end_of_role\|>"
-    r"|<extra_id_[01]>(\w+)\n|\[(/?INST)\]"
+_ROLES = {"human": USER, "inst": USER, "/inst": ASSISTANT, "model": ASSISTANT}
+_BETWEEN_TURNS = re.compile(
+    r"</?s>|<[be]os>|<end_of_turn>|<extra_id_1>|<\|(im_end|eot_id|eom_id|end|endoftext|(begin|end)_of_text)\|>"
 )
-_ROLES = {"human": "user", "inst": "user", "/inst": "assistant", "model": "assistant"}
+_LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)
 
 
-def turn_texts(transcript: str) -> Iterator[tuple[str, int, int]]:
+def turn_texts(transcript: str, pattern: re.Pattern[str] = _ANY_MARKER) -> Iterator[tuple[str, int, int]]:
     """Each turn's role, and where the text after its marker starts and ends."""
-    markers = list(_TURN.finditer(transcript))
+    markers = list(pattern.finditer(transcript))
     ends = [marker.start() for marker in markers[1:]] + [len(transcript)]
     if markers and markers[0].start():
-        yield "system", 0, markers[0].start()
+        yield SYSTEM, 0, markers[0].start()
     for marker, end in zip(markers, ends, strict=False):
         role = marker[marker.lastindex or 0].lower()
         yield _ROLES.get(role, role), marker.end(), end
 
 
+def split_turns(prompt: str, answers: list[str], column: str) -> tuple[list[Turn], list[list[Turn]]]:
+    """A transcript's prompt and answers as turns. Words after the prompt's last marker are a prefill."""
+    pattern = re.compile(next(pattern for marker, pattern in _STYLES.items() if marker in prompt))
+    asked = _turns(prompt, pattern, column)
+    is_open = asked[-1].role == ASSISTANT
+    replies = []
+    for answer in answers:
+        if is_open or pattern.match(answer):
+            turns = _turns(prompt + answer, pattern, column)[len(asked) - is_open :]
+            for turn in turns[:is_open]:
+                turn.text = turn.text.removeprefix(asked[-1].text)
+            # The marker of a turn that never came only ends the answer.
+            replies.append(turns[:-1] if turns[1:] and turns[-1].is_empty else turns)
+        else:
+            replies.append([Turn(ASSISTANT, answer.strip(), column)])
+    return asked[:-1] if is_open and not asked[-1].text else asked, replies
+
+
+def _turns(transcript: str, pattern: re.Pattern[str], column: str) -> list[Turn]:
+    turns: list[Turn] = []
+    for role, start, end in turn_texts(transcript, pattern):
+        text = _BETWEEN_TURNS.sub("", transcript[start:end]).strip()
+        if system := _LLAMA_2_SYSTEM.match(text):
+            turns += [Turn(SYSTEM, system[1].strip(), column), Turn(role, system[2].strip(), column)]
+        elif turns and turns[-1].role == role:  # Many templates insist that the speakers take turns.
+            turns[-1].text = f"{turns[-1].text}\n\n{text}".strip()
+        elif text or role != SYSTEM:
+            turns.append(Turn(role, text, column))
+    return turns
+
+
 class Transcripts:
     def __init__(self, own_marker: str = "") -> None:
-        self.markers = (*_ASSISTANT_MARKERS, *([own_marker] if own_marker.strip() else []))
+        """`own_marker` opens the assistant's turn under the job's chat template."""
+        self.own_marker = own_marker.strip()
+        self.markers = (*_STYLES, *([own_marker] if self.own_marker else []))
+
+    def is_foreign(self, text: str) -> bool:
+        """A transcript in another style than the chat template's."""
+        return self.is_rendered(text) and not (self.own_marker and self.own_marker in text)
 
     def is_rendered(self, text: str) -> bool:
         """A question that merely quotes a marker is no transcript."""

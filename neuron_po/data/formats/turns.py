@@ -1,15 +1,16 @@
 """Turns of a conversation, recognised by their shape."""
 
+import difflib
 import re
 import unicodedata
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from neuron_po.data.formats import meanings
 from neuron_po.data.formats.notes import Origin
-from neuron_po.data.formats.parts import Parts, as_parts, result_text, text_of
-from neuron_po.data.formats.tools import Call, as_calls
-from neuron_po.data.formats.values import as_turn_weight, checked_text, decode_cell
+from neuron_po.data.formats.parts import Call, Parts, as_calls, as_parts, result_text, text_of
+from neuron_po.data.formats.values import as_turn_weight, as_yaml, checked_text, decoded, flag_of
 from neuron_po.data.sources.raw import MAX_TURNS, BadRecord, column_key, is_blank
 
 USER, ASSISTANT, SYSTEM, TOOL = "user", "assistant", "system", "tool"
@@ -26,7 +27,10 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), TOOL),
 }
 _CALL_ROLES = ("function_call", "tool_call")
-_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+# Llama's and OLMo's names for a tool, which their templates want as they are.
+_KNOWN_ROLES = (*USUAL_ROLES, *_CALL_ROLES, "ipython", "environment")
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|human|system|assistant)["']""", re.S)
+_TEXT_AFTER_TURNS = re.compile(r"\}\s*\]\s*[^\s,\]}]")
 # An exchange is one object with a key for each speaker.
 _EXCHANGE_KEYS = {
     SYSTEM: ("system",),
@@ -47,7 +51,17 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     keys: dict[str, Any] = field(default_factory=dict, compare=False)
     """The rest, which the template may read."""
-    trained: bool = field(default=True, compare=False)
+    weight: float = field(default=1.0, compare=False)
+    position: int = field(default=0, compare=False)
+    """In its column's list."""
+
+    @property
+    def trained(self) -> bool:
+        return self.weight > 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.calls or self.reasoning)
 
 
 Content = str | list[Turn]
@@ -72,19 +86,24 @@ class _Fields:
 
 
 def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
-    """A string, one turn or a list of turns."""
-    if isinstance(value, str):
-        if from_table and looks_like_turns(cell := decode_cell(value)):
-            return as_turns(cell, origin)
-        if _WRITTEN_TURNS.match(value):
-            origin.notes.cautions.add(
-                f"{origin.column} is a string with turns written out in it, and is trained as that text. "
-                "If the turns are meant, store them as a list"
-            )
-        return checked_text(value)
+    """A string, one turn or a list of turns. Turns may be written out as JSON."""
     if isinstance(value, dict | list):
         return as_turns(value, origin)
-    raise BadRecord(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
+    if not isinstance(value, str):
+        raise BadRecord(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
+    data, cell = origin.notes.data, decoded(value)
+    if looks_like_turns(cell) and (from_table or (not data.literal and _has_known_speaker(cell, origin))):
+        return as_turns(cell, origin)
+    if cell is value and not data.literal and _WRITTEN_TURNS.match(value) and not _TEXT_AFTER_TURNS.search(value):
+        raise BadRecord("holds turns that are cut off or are not valid JSON. Mend them")
+    return checked_text(value)
+
+
+def _has_known_speaker(cell: Any, origin: Origin) -> bool:
+    """An answer in JSON, such as {"author": "Ann", "text": "Hi"}, is no turn."""
+    items = cell if isinstance(cell, list) else [cell]
+    speakers = [_Fields(item).take(_ROLE_KEYS) for item in items if isinstance(item, dict)]
+    return any(isinstance(name, str) and _role(name, origin) in _KNOWN_ROLES for name in speakers)
 
 
 def looks_like_turns(value: Any) -> bool:
@@ -100,15 +119,25 @@ def as_turns(value: Any, origin: Origin) -> list[Turn]:
     if len(items) > MAX_TURNS:
         raise BadRecord(f"has over {MAX_TURNS} turns, the limit")
     turns: list[Turn] = []
-    for item in items:
+    for position, item in enumerate(items):
         if not isinstance(item, dict):
             raise BadRecord(f'a turn must be an object, such as {{"role": "user", "content": "Hi"}}, not {item!r:.40}')
-        fields = _Fields(item)
+        fields, count = _Fields(item), len(turns)
+        for key in [key for key in fields.left if origin.notes.ignores(f"{origin.column}.{key}")]:
+            origin.notes.leave_out(f"{origin.column}.{key}")
+            del fields.left[key]
         if fields.key(_EXCHANGE_KEYS[USER]) and not fields.key(_TEXT_KEYS):
             turns += _exchange(fields, origin)
         else:
             _add_turn(turns, fields, origin)
+        for turn in turns[count:]:
+            turn.position = position
     return turns
+
+
+def alternating(texts: list[str], first: str, column: str) -> list[Turn]:
+    roles = (USER, ASSISTANT) if first == USER else (ASSISTANT, USER)
+    return [Turn(roles[at % 2], checked_text(text), column, position=at) for at, text in enumerate(texts)]
 
 
 def as_system(value: Any, origin: Origin) -> Turn:
@@ -126,7 +155,7 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
         role = role.get("role")
     if not isinstance(role, str):
         raise BadRecord(f"a turn has no role; its keys are {', '.join(map(str, keys))}")
-    role, content, calls = _role(role), fields.take(_TEXT_KEYS), fields.take(_CALL_KEYS)
+    role, content, calls = _checked_role(role, origin), fields.take(_TEXT_KEYS), fields.take(_CALL_KEYS)
     if role in _CALL_ROLES and content is not None:
         parts = Parts(calls=as_calls(content, origin))
     elif role == TOOL and content is not None:
@@ -136,11 +165,9 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
     turn = Turn(
         ASSISTANT if role in _CALL_ROLES else role, parts.text, origin.column, parts.reasoning, calls=parts.calls
     )
-    if turn.role not in USUAL_ROLES and turn.role != "ipython":  # Llama's name for a tool
-        origin.notes.cautions.add(
-            f"a turn in {origin.column} has a role that is not system, user, assistant or tool, so it is not scored. "
-            "If the model should write it, rename the role to assistant"
-        )
+    if turn.reasoning and origin.notes.ignores(place := f"{origin.column}.{turn.reasoning_key}"):
+        origin.notes.leave_out(place)
+        turn.reasoning = ""
     if not is_blank(calls):
         turn.calls += as_calls(calls, origin)
     if fields.left:
@@ -170,21 +197,27 @@ def _is_continued_by(before: Turn, call: Turn) -> bool:
 
 
 def _take_keys(turn: Turn, fields: _Fields, origin: Origin) -> None:
+    infers = turn.role == ASSISTANT and not origin.notes.data.literal
     while key := fields.key(_WEIGHT_KEYS):
-        weight = as_turn_weight(key, fields.left.pop(key))
-        turn.trained &= weight > 0
-        if weight > 0 and turn.role != ASSISTANT:
-            origin.notes.leave_out(f"{origin.column}.{key}", "Only the assistant's turns are ever scored")
-        elif weight not in (0, 1):
-            remedy = "A turn is trained in full or, with 0, not at all; the column `weight` weighs a whole example"
-            origin.notes.leave_out(f"{origin.column}.{key}", remedy)
+        weigh(turn, as_turn_weight(key, fields.left.pop(key)), f"{origin.column}.{turn.role}.{key}", origin)
     if (key := fields.key(("masked",))) and isinstance(fields.left[key], bool):
-        turn.trained &= not fields.left.pop(key)
-    for name in REASONING_KEYS:
-        key = fields.key((name,))
-        if key and isinstance(text := fields.left[key], str) and text and turn.reasoning in ("", text):
+        turn.weight *= not fields.left.pop(key)
+    for key, value in list(fields.left.items()):
+        role, flag = meanings.plain_flag_role(str(key)), flag_of(value)
+        if role and flag is not None and not origin.notes.data.literal:
+            turn.weight *= flag == (role == "train")
+            del fields.left[key]
+    other_reasoning = [key for key, value in fields.left.items() if infers and meanings.is_reasoning(str(key), value)]
+    for key in (*(fields.key((name,)) for name in REASONING_KEYS), *other_reasoning):
+        if key and isinstance(text := fields.left.get(key), str) and text and turn.reasoning in ("", text):
             turn.reasoning, turn.reasoning_key = checked_text(fields.left.pop(key)), key
     turn.keys = fields.left
+
+
+def weigh(turn: Turn, weight: float, place: str, origin: Origin) -> None:
+    if weight > 0 and turn.role != ASSISTANT:
+        origin.notes.refuse(place, f"asks to train a {turn.role} turn, and only the assistant's are scored. Make it 0")
+    turn.weight *= weight
 
 
 def _exchange(fields: _Fields, origin: Origin) -> list[Turn]:
@@ -198,7 +231,26 @@ def _exchange(fields: _Fields, origin: Origin) -> list[Turn]:
     return turns
 
 
+def _checked_role(speaker: str, origin: Origin) -> str:
+    role, data = _role(speaker, origin), origin.notes.data
+    if role in _KNOWN_ROLES or data.literal or _spelled(speaker) in map(_spelled, data.speakers):
+        return role
+    close = difflib.get_close_matches(role, USUAL_ROLES, 1, 0.75)
+    reading, keeping = (as_yaml(data.speakers | {speaker: meant}) for meant in (close[0] if close else "ROLE", speaker))
+    raise BadRecord(
+        f"{speaker!r:.40} is not the role system, user, assistant or tool. If it stands for one, set "
+        f"dataset.speakers: {reading}\nTo hand it to the chat template, unscored, set dataset.speakers: {keeping}"
+    )
+
+
+def _role(speaker: str, origin: Origin) -> str:
+    name = _spelled(speaker)
+    for given, meant in origin.notes.data.speakers.items():
+        if _spelled(given) == name:
+            return _spelled(meant)
+    return _ROLES.get(name, name)
+
+
 @lru_cache(256)
-def _role(name: str) -> str:
-    role = column_key(unicodedata.normalize("NFKC", name)).strip(".:")
-    return _ROLES.get(role, role)
+def _spelled(speaker: str) -> str:
+    return column_key(unicodedata.normalize("NFKC", speaker)).strip(".:")

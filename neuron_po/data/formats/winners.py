@@ -1,69 +1,76 @@
-"""Rows with a column for each answer, and a column that says which won or a score for each."""
+"""Records with a column for each answer, and a column that says which won or a score for each."""
 
 import re
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from neuron_po.data.formats import meanings
 from neuron_po.data.formats.columns import Columns
-from neuron_po.data.formats.prompt_columns import alternating
 from neuron_po.data.formats.rankings import ranked
 from neuron_po.data.formats.records import Answer
-from neuron_po.data.formats.turns import USER
-from neuron_po.data.formats.values import as_label, as_number, decoded, spelling
+from neuron_po.data.formats.turns import USER, alternating
+from neuron_po.data.formats.values import as_label, as_number, as_yaml, decoded, number_of, spelling
 from neuron_po.data.sources.raw import BadRecord, column_key, is_blank
 from neuron_po.errors import Refused
 from neuron_po.job.data import TIE
 
+Marks = dict[str, str]
+"""Each answer's column by its mark: `response_a` is "a"."""
+
 _ANSWER_COLUMN = re.compile(r"(response|answer|output|completion|generation|conversation)(?:_?(\d+)|_([a-h]))")
+_BEFORE_A_MARK = re.compile(r"^(model|response|answer|output|completion|assistant|option)_?")
 _TIES = (TIE, "tie_(bothbad)", "both_bad", "bothbad", "both_good", "draw", "equal")
 _POSITIONS = {"first": 0, "left": 0, "second": 1, "right": 1}
 # HelpSteer: below 0, response 1 is the better; above 0, response 2.
 _SIGNED = ("overall_preference", "preference_strength")
+_OPPOSITES = {"not", "non", "less", "least", "un"}
 
 
-def answer_columns(columns: Columns, winners: dict[Any, str] | None) -> dict[str, str]:
-    """Each answer's column by its mark: `response_a` is "a". Empty for a row of another layout."""
-    if winners:
+def answer_columns(columns: Columns) -> Marks:
+    """Empty for a record of another format."""
+    if winners := columns.data.winners:
         return {name: name for name in map(column_key, winners.values()) if name != TIE}
-    by_stem: dict[str, dict[str, str]] = {}
-    for name in sorted(map(column_key, columns.content)):
+    by_stem: dict[str, Marks] = {}
+    for name in sorted(columns.header):
         if match := _ANSWER_COLUMN.fullmatch(name):
             by_stem.setdefault(match[1], {})[match[2] or match[3]] = name
     return next((marks for marks in by_stem.values() if len(marks) > 1), {})
 
 
-def read_contest(columns: Columns, marks: dict[str, str], winners: dict[Any, str] | None) -> list[Answer]:
-    """In the order of their columns, with their ranks."""
-    answers = read_contestants(columns, marks)
+def read_answers(columns: Columns) -> list[Answer]:
+    """In the order of their columns."""
+    names = answer_columns(columns).values()
+    for name in names:
+        if columns.get(name) is None:
+            raise BadRecord("is missing or null", name)
+    return [
+        Answer(columns.text_or_turns(name, name), columns.origin(name).column, place)
+        for place, name in enumerate(names)
+    ]
+
+
+def read_ranked(columns: Columns) -> list[Answer]:
+    answers, marks = read_answers(columns), answer_columns(columns)
     for stem in ("score", "rating", "reward", "rank") if not columns.find("winner") else ():
         names = [next((n for n in _score_names(stem, *pair) if n in columns.values), "") for pair in marks.items()]
         if all(names):
             numbers = [columns.read(name, lambda value, _: as_number(value), name) for name in names]
             return ranked(answers, list(numbers), higher_is_better=stem != "rank")
-    winner = _winner(columns, marks, winners)
+    winner = _winner(columns, marks)
     return ranked(answers, [float(name != winner) for name in marks.values()], higher_is_better=False)
-
-
-def read_contestants(columns: Columns, marks: dict[str, str]) -> list[Answer]:
-    for name in marks.values():
-        if columns.get(name) is None:
-            raise BadRecord("is missing or null", name)
-    return [
-        Answer(columns.text_or_turns(name, name), columns.origin(name).column, place)
-        for place, name in enumerate(marks.values())
-    ]
 
 
 def _score_names(stem: str, mark: str, column: str) -> tuple[str, ...]:
     return f"{stem}_{mark}", f"{stem}{mark}", f"{column}_{stem}"
 
 
-def _winner(columns: Columns, marks: dict[str, str], winners: dict[Any, str] | None) -> str:
+def _winner(columns: Columns, marks: Marks) -> str:
     """The winner's column, or TIE."""
     if name := columns.find("winner"):
-        return columns.read("winner", lambda value, _: _named_winner(value, columns, name, marks, winners))
-    if "winner" not in columns.mapping and not winners:
+        return columns.read("winner", lambda value, _: _named_winner(value, columns, name, marks))
+    is_free = "winner" not in columns.mapping
+    if is_free and not columns.data.winners:
         signed = next((name for name in _SIGNED if name in columns.values), None)
         if signed and list(marks) == ["1", "2"]:
             preference = columns.read("winner", lambda value, _: as_number(value), signed)
@@ -74,39 +81,63 @@ def _winner(columns: Columns, marks: dict[str, str], winners: dict[Any, str] | N
             if len(won) != 1:
                 raise BadRecord(f"exactly one of {', '.join(flags)} must be 1")
             return flags[won[0]]
-    if columns.is_null("winner") or any(name in map(column_key, columns.content) for name in _SIGNED):
-        raise BadRecord("does not say which answer won", columns.mapping.get("winner") or "winner")
-    raise asking(columns, marks, f"nothing says which of {', '.join(marks.values())} is better", "NAME")
+    deciders = [name for name in columns.header if _may_decide(name) and name not in columns.consumed]
+    filled = [name for name in deciders if not is_blank(columns.get(name))]
+    for name in filled if is_free else ():
+        # Under an unusual name, a number may count from 0 or from 1, or be a flag.
+        value = columns.get(name)
+        if (columns.data.winners or number_of(value) is None) and (winner := meaning(value, columns, marks)):
+            return columns.read("winner", lambda *_, winner=winner: winner, name)
+    if columns.is_null("winner") or (deciders and not filled):
+        raise BadRecord("does not say which answer won", columns.mapping.get("winner") or [*deciders, "winner"][0])
+    likely = [*filled, *(name for name, value in columns.spare_values() if meaning(value, columns, marks))]
+    problem = f"nothing says for certain which of {', '.join(marks.values())} is better"
+    raise asking(columns, list(marks.values()), problem, likely[0] if likely else "NAME")
 
 
-def _named_winner(
-    value: Any, columns: Columns, name: str, marks: dict[str, str], winners: dict[Any, str] | None
-) -> str:
+def _may_decide(name: str) -> bool:
+    return name in _SIGNED or (meanings.is_verdict(name) and not meanings.says(name, _OPPOSITES))
+
+
+def _named_winner(value: Any, columns: Columns, name: str, marks: Marks) -> str:
     if is_blank(value):
         raise BadRecord("does not say which answer won")
+    if winner := meaning(value, columns, marks):
+        return winner
+    if columns.data.winners:
+        raise BadRecord(f"{value!r:.40} is not in dataset.winners")
+    # Not a record to skip: the other records' values may not mean what they seem to, either.
+    raise asking(
+        columns, list(marks.values()), f"it is not certain which answer {value!r:.40} in {name!r} stands for", name
+    )
+
+
+def meaning(value: Any, columns: Columns, marks: Marks) -> str | None:
+    """The column that a verdict stands for, or TIE."""
+    if winners := columns.data.winners:
+        return next((column_key(name) for given, name in winners.items() if spelling(given) == spelling(value)), None)
     word = spelling(value).replace(" ", "_")
-    if winners:
-        meanings = {spelling(given): column_key(column) for given, column in winners.items()}
-        if spelling(value) not in meanings:
-            raise BadRecord(f"{value!r:.40} is not in dataset.winners")
-        return meanings[spelling(value)]
     if word in _TIES:
         return TIE
     if word in _POSITIONS and len(marks) == 2:
         return list(marks.values())[_POSITIONS[word]]
-    mark = re.sub(r"^(model|response|answer|output|completion|assistant)_?", "", word)
-    if mark in marks:
+    if (mark := _BEFORE_A_MARK.sub("", word)) in marks:
         return marks[mark]
-    # Not a row to skip: the other rows' values may not mean what they seem to, either.
-    raise asking(columns, marks, f"it is not certain which answer {value!r:.40} in {name!r} stands for", name)
+    return next((name for name in marks.values() if word == name or value == columns.get(name)), None)
 
 
-def asking(columns: Columns, marks: dict[str, str], problem: str, winner: str) -> Refused:
-    meanings = ", ".join(f"VALUE: {name}" for name in (*marks.values(), TIE))
+def asking(columns: Columns, answers: list[str], problem: str, winner: str) -> Refused:
     return Refused(
-        f"{columns.row.where}: {problem}. Name the column that decides, and what each of its values means:\n"
-        f"  dataset.columns: {{winner: {winner}}}\n  dataset.winners: {{{meanings}}}"
+        f"{columns.raw.where}: {problem}. Name the column that decides, and what each of its values means:\n"
+        + settings(columns, winner, answers)
     )
+
+
+def settings(columns: Columns, winner: str, answers: list[str]) -> str:
+    """The lines that let a column choose among answers."""
+    values = ", ".join(f"VALUE: {as_yaml(name)}" for name in (*answers, TIE))
+    roles = columns.setting({"winner": winner}, without=("chosen", "rejected", "scores", "ranks"))
+    return f"  {roles}\n  dataset.winners: {{{values}}}"
 
 
 def listed_chats(prompt: Any, answers: list[Answer]) -> list[Answer] | None:
@@ -116,7 +147,7 @@ def listed_chats(prompt: Any, answers: list[Answer]) -> list[Answer] | None:
     if not asked or any(len(texts) != len(asked) for texts in replies):
         return None
     chats = [alternating(list(chain(*zip(asked, texts, strict=True))), USER, "prompt") for texts in replies]
-    return [replace(answer, content=renderer) for answer, renderer in zip(answers, chats, strict=True)]
+    return [replace(answer, content=chat) for answer, chat in zip(answers, chats, strict=True)]
 
 
 def _listed_texts(content: Any) -> list[str] | None:

@@ -1,0 +1,248 @@
+"""The columns that played no role. One that would change the training is refused, with the setting that reads it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from neuron_po.data.formats import marks, meanings, winners
+from neuron_po.data.formats.columns import NAMES, Columns
+from neuron_po.data.formats.notes import ONLY_TEXT
+from neuron_po.data.formats.records import Record
+from neuron_po.data.formats.turns import SYSTEM_ROLES, USER, looks_like_turns
+from neuron_po.data.formats.values import decoded, flag_of, number_of, word_of
+from neuron_po.data.sources.raw import column_key
+from neuron_po.objectives.base import Takes
+
+_SWAPS = {"swap", "swapped", "flip", "flipped", "reverse", "reversed", "inverted", "tie", "tied"}
+_FIRST = re.compile(r"chosen|first|left|((model|response|answer|option|output)[_ ]?)?a")
+_NOT_FIRST = re.compile(r"rejected|(model|response|answer|option|output)[_ ]?[b2]|tie( \(bothbad\))?|both[_ ]bad")
+_SHORT_VERDICT = re.compile(r"-?\d(\.0)?|[b-d]|true|false|second|right|draw|equal|neither|both")
+_POINTS_TO_A_TEXT = re.compile(r":\s*$|\b(following|below|above|attached|provided)\b|\bthis\W*$")
+SHORT_QUESTION_WORDS = 20
+
+
+@dataclass
+class _Review:
+    """Each check gives the problem with a place, or None."""
+
+    columns: Columns
+    record: Record
+    takes: Takes
+    has_prompt: bool
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """All that is trained on, or read before it."""
+        record = self.record
+        if record.is_plain:
+            return [record.prompt + answer.content for answer in record.answers]
+        return [text for turn in record.turns for text in (turn.text, turn.reasoning) if text]
+
+    def is_copy(self, value: Any) -> bool:
+        found = [text.strip() for text in meanings.texts_in(decoded(value))]
+        return bool(found) and all(any(text in known for known in self.texts) for text in found)
+
+    def to_read(self, role: str, name: str) -> str:
+        return f"set {self.columns.setting({role: name})}"
+
+    def mask(self, name: str, value: Any) -> str | None:
+        value = decoded(value)
+        turns = [] if self.record.is_plain else self.record.prompt + self.record.answers[0].content
+        are_flags = isinstance(value, list) and all(isinstance(item, int) and item in (0, 1) for item in value)
+        fits = isinstance(value, list) and bool(marks.masked_turns(turns, len(value)))
+        looks_so = are_flags and fits and not all(value) and len(self.record.answers) == 1
+        if not meanings.is_mask(name, value) and not (looks_so and not meanings.is_remark(name)):
+            return None
+        if not fits and flag_of(value) is None:
+            return "looks like a mask, and only whole turns can be left untrained. Give those `weight: 0`"
+        if role := meanings.flag_role(name):
+            problem = None if role in self.columns.mapping else f"To follow it, {self.to_read(role, name)}"
+        else:
+            problem = f"If 1 means trained, {self.to_read('train', name)}\nIf it means untrained, "
+            problem += self.to_read("skip", name)
+        return problem and f"seems to mark what is not to be trained. {problem}"
+
+    def weight(self, name: str, value: Any) -> str | None:
+        if not meanings.is_weight(name, value) or "weight" in self.columns.mapping:
+            return None
+        if number_of(value) is None:
+            return "looks like weights. An example has one weight, and each turn is trained in full or not at all"
+        return f"looks like the example's weight in the loss. If it is, {self.to_read('weight', name)}"
+
+    def bad_answer(self, name: str, value: Any) -> str | None:
+        is_vote = meanings.ends_in(name, meanings.VOTES) and flag_of(value) is False
+        if not self.takes.every_turn or not is_vote or "train" in self.columns.mapping:
+            return None
+        return f"marks the answer as bad, and sft imitates it. To leave such records out, {self.to_read('train', name)}"
+
+    def winner(self, name: str, value: Any) -> str | None:
+        columns, answers, word = self.columns, self.record.answers, word_of(value)
+        if len(answers) < 2 or columns.mapping.keys() & {"winner", "scores", "ranks"} or isinstance(value, list | dict):
+            return None
+        if meanings.ends_in(name, _SWAPS):
+            disagrees = flag_of(value) is True
+        elif meanings.is_verdict(name) and not ("rejected" in columns.used and meanings.says(name, {"chosen"})):
+            disagrees = self._names_another(name, value)
+        else:
+            is_verdict = _NOT_FIRST.fullmatch(word) and not meanings.says(name, {*meanings.ANSWERS, "status"})
+            disagrees = bool(is_verdict) and "rejected" in columns.used and not meanings.is_remark(name)
+        if not disagrees:
+            return None
+        names = [column_key(answer.column) for answer in answers]
+        if "responses" in columns.used:
+            names = [f"{columns.used['responses']}.{answer.place}" for answer in answers]
+        problem = "seems to say which answer is better, and may disagree with the order that was read. If it decides"
+        return f"{problem}, set\n{winners.settings(columns, name, names)}"
+
+    def _names_another(self, name: str, value: Any) -> bool:
+        """Whether a verdict may be for another answer than the best."""
+        columns, word = self.columns, word_of(value)
+        best = min(self.record.answers, key=lambda answer: answer.rank)
+        if "responses" in columns.used:
+            places = [answer.place for answer in self.record.answers if answer.rank == best.rank]
+            return number_of(value) not in (None, *places)
+        if "rejected" not in columns.used:
+            meant = winners.meaning(value, columns, winners.answer_columns(columns))
+            is_tied = len({answer.rank for answer in self.record.answers}) == 1
+            return meant not in (None, column_key(best.column)) and not is_tied
+        if isinstance(value, str) and value == columns.get(columns.used["rejected"]):
+            return True
+        is_first = _FIRST.fullmatch(word) or column_key(word) == columns.used.get("chosen")
+        if is_first or (meanings.ends_in(name, {"label"}) and flag_of(value)):
+            return False
+        is_rejected = column_key(word) == columns.used["rejected"]
+        return bool(is_rejected or _NOT_FIRST.fullmatch(word) or _SHORT_VERDICT.fullmatch(word))
+
+    def reasoning(self, name: str, value: Any) -> str | None:
+        is_one = len(self.record.answers) == 1
+        is_rationale = self.takes.every_turn and meanings.name_words(name) == ("rationale",)
+        if not (meanings.is_reasoning(name, value) or is_rationale) or self.is_copy(value):
+            return None
+        role = "rejected_reasoning" if meanings.says(name, {"rejected"}) and not is_one else "reasoning"
+        if role in self.columns.mapping:
+            return None
+        whose = "the answer" if is_one or role != "reasoning" or isinstance(value, list) else "the first answer"
+        return f"looks like reasoning. If the model should write it before {whose}, {self.to_read(role, name)}"
+
+    def tools(self, name: str, value: Any) -> str | None:
+        items = decoded(value)
+        first = items[0] if isinstance(items, list) and items else items
+        function = first.get("function") or first if isinstance(first, dict) else None
+        if not isinstance(function, dict) or "name" not in function or self.is_copy(function["name"]):
+            return None
+        if "arguments" in function:
+            return "looks like a tool call. Give the answer as a turn, with this under its `tool_calls`"
+        if function.keys() & {"parameters", "input_schema"} and "tools" not in {
+            *self.columns.mapping,
+            *self.columns.used,
+        }:
+            return f"looks like the tools that the model may call. If it is, {self.to_read('tools', name)}"
+        return None
+
+    def history(self, name: str, value: Any) -> str | None:
+        turns, mapping = decoded(value), self.columns.mapping
+        if not isinstance(turns, list) or not looks_like_turns(turns) or "history" in mapping:
+            return None
+        if column_key(name) in chain(*NAMES["messages"]) and mapping.keys() & {"messages", "response"}:
+            return None  # The job chose another reading.
+        said = [text for turn in turns for text in meanings.texts_in(turn) if meanings.holds_prose(text)]
+        is_version = any(map(self.is_copy, said)) or meanings.says(name, meanings.ANSWERS) or meanings.is_remark(name)
+        if is_version and (self.has_prompt or not said):
+            return None
+        role = "history" if self.has_prompt else "prompt"
+        return f"holds turns. If they come before the answer, {self.to_read(role, name)}"
+
+    def prompt(self, name: str, value: Any) -> str | None:
+        columns, is_text = self.columns, "text" in self.columns.used
+        if isinstance(value, dict) or looks_like_turns(decoded(value)):
+            return None
+        is_named = meanings.is_passage(name, value)
+        if not self.has_prompt:
+            is_free = "prompt" not in columns.mapping and not is_text and not meanings.says(name, meanings.ANSWERS)
+            is_question = meanings.holds_prose(value) or word_of(value).endswith("?")
+            is_likely = is_named or (is_free and is_question and not meanings.is_note(name))
+            if not is_likely or self.is_copy(value):
+                return None
+            roles = {"prompt": name} | ({"response": columns.used["text"]} if is_text else {})
+            return f"looks like the prompt. If it is, set {columns.setting(roles, without=('text',))}"
+        if meanings.is_prefill(name) and isinstance(value, str) and not self.is_copy(value):
+            return "looks like the answer's opening. Give the prompt as turns, and end it in an assistant's turn"
+        if not (is_named or self._is_pointed_to(name, value)) or self.is_copy(value):
+            return None
+        has_system = not self.record.is_plain and self.record.prompt[0].role in SYSTEM_ROLES
+        is_system = meanings.says(name, meanings.SYSTEM_PROMPTS)
+        role = "system" if is_system and not has_system else "context"
+        is_replaced = meanings.says(name, meanings.QUESTIONS) and not is_system and "prompt" in columns.mapping
+        if is_replaced or ("system" if is_system else role) in columns.mapping:
+            return None
+        return f"looks like a part of the prompt. If the model should read it, {self.to_read(role, name)}"
+
+    def _is_pointed_to(self, name: str, value: Any) -> bool:
+        """By a short question, such as "Summarize the report" or "Translate this:"."""
+        if not isinstance(value, str) or meanings.is_note(name) or meanings.says(name, meanings.ANSWERS):
+            return False
+        if not meanings.holds_prose(value) or len(self.question.split()) > SHORT_QUESTION_WORDS:
+            return False
+        if any(re.search(rf"\b(the|this|these) {word}\b", self.question) for word in meanings.name_words(name)[-1:]):
+            return True
+        is_bare = "\n" not in self.question and not meanings.is_remark(name)
+        return is_bare and len(value) > len(self.question) and bool(_POINTS_TO_A_TEXT.search(self.question))
+
+    @cached_property
+    def question(self) -> str:
+        prompt = self.record.prompt
+        texts = [prompt] if self.record.is_plain else [turn.text for turn in prompt if turn.role == USER]
+        return "".join(texts[-1:]).strip().lower()
+
+    def advice(self, name: str, value: Any) -> str:
+        """For what only its user can tell the meaning of."""
+        is_known = meanings.is_remark(name) or meanings.says(name, meanings.ANSWERS | meanings.VOTES)
+        if is_known or self.columns.notes.ignores(name):
+            return ""
+        if not isinstance(value, str) or not meanings.holds_prose(value) or not self.has_prompt:
+            return ""
+        if meanings.name_words(name) == ("text",) or meanings.is_reasoning(name, value) or self.is_copy(value):
+            return ""
+        return f"If the model should read it, {self.to_read('context', name)}"
+
+
+_CHECKS: tuple[Callable[[_Review, str, Any], str | None], ...] = (
+    *(_Review.mask, _Review.weight, _Review.bad_answer, _Review.winner, _Review.reasoning),
+    *(_Review.tools, _Review.history, _Review.prompt),
+)
+
+
+def review(columns: Columns, record: Record, takes: Takes, has_prompt: bool) -> None:
+    """`record` has all of its answers. `has_prompt`: more than the words that they open with."""
+    unread = list(columns.unread())
+    if not unread:
+        return
+    one = _Review(columns, record, takes, has_prompt)
+    refuse_media(columns)
+    _refuse_reversed_scores(columns)
+    for name, value in () if columns.data.literal else columns.spare_values():
+        if problem := next(filter(None, (check(one, name, value) for check in _CHECKS)), None):
+            columns.notes.refuse(name, problem)
+    for name, value in unread:
+        columns.notes.leave_out(name, one.advice(name, value))
+
+
+def refuse_media(columns: Columns) -> None:
+    for name, value in columns.spare_values():
+        if meanings.is_media(name, value):
+            columns.notes.refuse(name, ONLY_TEXT, can_skip=True)
+
+
+def _refuse_reversed_scores(columns: Columns) -> None:
+    if "rejected" not in columns.used:
+        return
+    for name, value in columns.values.items():
+        is_score = "rejected" in name and meanings.says(name, {"score", "rating", "reward"})
+        worse = number_of(value) if is_score else None
+        better = None if worse is None else number_of(columns.get(name.replace("rejected", "chosen")))
+        if better is not None and worse is not None and worse > better:
+            problem = "is higher than the chosen answer's. If the scores are right, swap the answers"
+            columns.notes.refuse(columns.origin(name).column, problem, can_skip=True)
