@@ -9,7 +9,7 @@ from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.learner.open import Model
-from neuron_po.planning import summary
+from neuron_po.planning.checks import require_trainable, require_trained_rows
 from neuron_po.planning.setup import Setup
 from neuron_po.runs import migrate
 from neuron_po.runs.examples import Sources, TrainingData, for_training
@@ -45,9 +45,8 @@ def check_run(start: Start, folder: RunFolder, ranks: Ranks, train_dataset: Any,
     setup.renderer.date = setup.kept.date = ranks.share(setup.kept.date)
     data = for_training(Sources(setup, train_dataset, eval_dataset), start, folder, ranks)
     examples = data.examples
-    summary.require_trainable(setup, examples)
-    if setup.job.objective.needs_baseline and len(examples.train) == 1:
-        raise Refused("dataset.train: KTO's baseline needs at least two examples.")
+    require_trainable(setup, examples)
+    require_trained_rows(setup, examples, model.weights)
     # A start adapter that does not fit is refused here, before the folder is written to.
     _ = model.adapter, model.reference and model.reference.adapter
 
