@@ -13,6 +13,7 @@ from neuron_po.reports.findings import findings
 from neuron_po.runs.view import RunView
 
 _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), trim_blocks=True, lstrip_blocks=True)
+_ROUNDING = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8": "load_in_8bit=True"}
 RESULTS = (
     "train_loss",
     "eval_loss",
@@ -46,8 +47,8 @@ def render(
         **job.train.model_dump(include={"batch_size", "learning_rate", "lr_scheduler_type", "seed"}),
         "precision": job.precision,
     }
-    if model_spec.quantization:
-        settings["frozen weights"] = model_spec.quantization.kind
+    if quantized := model_spec.quantization:
+        settings["frozen weights"] = quantized.kind
     vocabulary = exported_vocabulary(model_spec, renderer)
     return _TEMPLATES.get_template("card.md.jinja").render(
         job=job,
@@ -65,6 +66,7 @@ def render(
         vocabulary=vocabulary if vocabulary > model_spec.stored_vocabulary else None,
         base_config=BASE_CONFIG if not merged and base_is_misread(model_spec) else None,
         precision=precision,
+        rounding=_ROUNDING[quantized.kind] if quantized and not quantized.saved and not merged else None,
         pad_ends_answers=renderer.tokenizer.pad_token_id in renderer.stop_ids,
         commands=vllm_commands(model_spec, merged, precision, "THIS_MODEL", job.model if on_hub else "BASE_MODEL"),
         cautions=serving_warnings(model_spec, merged),

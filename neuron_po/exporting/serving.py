@@ -68,6 +68,8 @@ def _why_not_in_vllm(model_spec: ModelSpec, merged: bool) -> str | None:
         return None
     if model_spec.tokens:
         return f"vLLM cannot load an adapter with trained token rows; this has {len(model_spec.tokens)}. {_USE_MERGED}"
+    if (quantized := model_spec.quantization) and not quantized.saved:
+        return f"the adapter was trained on {quantized.kind} weights, and scores otherwise on full ones. {_USE_MERGED}"
     if _rank_limit(model_spec) is None:
         rank = _highest_rank(model_spec)
         return f"vLLM cannot load a LoRA of rank {rank}: its limit is {VLLM_RANKS[-1]}. {_USE_MERGED}"
@@ -115,10 +117,6 @@ def serving_warnings(model_spec: ModelSpec, merged: bool) -> list[str]:
     if not merged and not found[0] and (limit := _rank_limit(model_spec)) != VLLM_RANKS[0]:
         found.append(
             f"vLLM loads this adapter, of rank {_highest_rank(model_spec)}, only with --max-lora-rank {limit}."
-        )
-    if not merged and (quantized := model_spec.quantization) and not quantized.saved:
-        found.append(
-            f"the adapter was trained on {quantized.kind} weights, and scores otherwise on full ones. {_USE_MERGED}"
         )
     return [warning for warning in found if warning]
 

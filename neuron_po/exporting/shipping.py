@@ -8,9 +8,9 @@ from neuron_po.errors import Refused
 from neuron_po.exporting import hub
 from neuron_po.exporting.packages import Export, Layout
 from neuron_po.files import home, require_writable
-from neuron_po.job import Overrides, load_job, overridden_keys
+from neuron_po.job import Overrides, overridden_keys
 from neuron_po.job.overrides import assignments
-from neuron_po.learner.trained import on_host
+from neuron_po.learner.open import Model
 from neuron_po.runs import exports
 from neuron_po.runs.exports import PACKAGES
 from neuron_po.runs.folder import RUN, RunFolder, is_bookkeeping
@@ -18,7 +18,6 @@ from neuron_po.runs.inputs import require_inputs_outside
 from neuron_po.runs.s3.fetching import local_run, split_checkpoint
 from neuron_po.runs.s3.mirror import writable
 from neuron_po.runs.stored import StoredRun, open_run
-from neuron_po.runs.view import JOB
 from neuron_po.storage.bucket import is_url
 
 _HONOURED = ("packaging", "merged_dtype")
@@ -63,15 +62,16 @@ def write_into_run(run: StoredRun, folder: RunFolder, packages: list[str]) -> li
 
 
 def _gather(run: StoredRun) -> Export:
-    tuned = on_host(run)
+    # An export has no use for the reference, which may be gone.
+    model = Model(run.job.model_copy(update={"reference": None}), run, str(run.path), constants=run.record.kept)
     console.say(f"Exporting {run}.")
     return Export(
         run.folder,
         run.view(),
-        tuned.model_spec,
-        tuned.renderer,
-        tuned.weights,
-        tuned.adapter,
+        model.model_spec,
+        model.renderer,
+        model.weights,
+        model.adapter,
         run.trained.progress,
         run.job,
         run.record.identity["model"],
@@ -87,7 +87,7 @@ def _ship(run: StoredRun, to: str, layout: Layout) -> None:
 
 
 def _upload(run: StoredRun, to: str, public: bool, layout: Layout) -> None:
-    hub.require_no_input(to, load_job(run.folder.path / JOB), run.job)
+    hub.require_no_input(to, run.own_job, run.job)
     gathered = _gather(run)
     repository = hub.Repository(to, public)
     # A merged model is too large for many machines' temporary folder.

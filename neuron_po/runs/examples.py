@@ -15,10 +15,8 @@ from neuron_po.data.sources.sources import Reader, as_reader
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import NeuronPoError, Refused, first_line
 from neuron_po.files import digest_files, digest_json, home, names_under, replacing
-from neuron_po.model.describe.peft_files import tokenizer_source
-from neuron_po.model.weights.files import local_file
 from neuron_po.planning.setup import Setup, describe_model
-from neuron_po.runs import migrate
+from neuron_po.runs import migrate, own_tokenizer
 from neuron_po.runs.folder import EXAMPLES, RunFolder
 from neuron_po.runs.identity import READING_KEYS, differences, dotted
 from neuron_po.runs.record import Identity
@@ -28,10 +26,6 @@ from neuron_po.runs.stored import StoredRun
 
 TRAIN, EVAL = "dataset.train", "dataset.eval"
 BLOCK_BYTES = 64 * 2**20
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-)
 
 
 @dataclass
@@ -84,13 +78,8 @@ class Sources:
 
     def reading(self) -> Identity:
         """All but the records themselves that the examples follow from, and that the run's identity leaves out."""
-        template = self.setup.job.dataset.chat_template
-        if Path(template).is_absolute():
-            template = digest_json(Path(template).read_text("utf-8-sig"))
-        source = tokenizer_source(self.setup.job.model, self.setup.model_spec.adapter)
-        tokenizer = digest_files(filter(None, (local_file(source, name, optional=True) for name in _TOKENIZER_FILES)))
         keys = {key: self._keys[key] for key in READING_KEYS}
-        return keys | {"dataset.chat_template": template, "tokenizer": tokenizer}
+        return keys | own_tokenizer.digests_of_originals(self.setup.job)
 
     def inputs(self) -> Identity:
         return self.reading() | {key: self.contents(key) for key in (TRAIN, EVAL)}
@@ -140,7 +129,7 @@ def _inputs_at_hand(sources: Sources, start: Start, folder: RunFolder) -> Identi
             if is_from_python or before is None or dotted(before)[key] != dotted(start.job)[key]:
                 raise
             console.say(f"{first_line(error)}\nThe run goes by its own examples.")
-    if TRAIN not in inputs:
+    if TRAIN not in inputs and own_tokenizer.find(folder):
         del inputs["tokenizer"]
     return inputs
 

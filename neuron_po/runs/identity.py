@@ -8,6 +8,7 @@ from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json
 from neuron_po.job import Job
+from neuron_po.job.data import NAMED_TEMPLATES
 from neuron_po.job.loss import OPTIONS
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -50,10 +51,13 @@ def settings(job: Job) -> Identity:
     values |= {"loss.type": job.losses, "loss.function": None}
     if job.train.load_best_model_at_end or job.train.early_stopping_patience:
         values["train.eval_steps"] = job.train.eval_steps
+    if not job.lora.trainable_tokens and job.dataset.chat_template not in NAMED_TEMPLATES:
+        # Only a named template brings tokens to train.
+        values["lora.trainable_tokens"] = "auto"
     if not job.reward:
         values = {key: value for key, value in values.items() if not key.startswith("rollout.")}
     if job.adapter:
-        for key in ("lora.rank", "lora.alpha", "lora.target_modules"):
+        for key in ("lora.rank", "lora.alpha", "lora.expert_rank", "lora.target_modules"):
             del values[key]
     return json.loads(json.dumps(values))
 

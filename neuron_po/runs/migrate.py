@@ -18,6 +18,7 @@ import xxhash
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json, read_json
+from neuron_po.job.data import NAMED_TEMPLATES
 from neuron_po.job.documents import Document, assign, lookup
 from neuron_po.job.schema import JOB_FORMAT
 
@@ -36,6 +37,7 @@ _OLD_DEFAULTS = {
     "replay": False,
     "train.learning_rate": 5e-5,
 }
+_LORA_LAYOUT = {"rank", "alpha", "expert_rank", "target_modules"}
 _STEPS_IN_CARD = re.compile(r"^\| steps \| (\d+) \|$", re.MULTILINE)
 _EDITABLE = ("README.md", "generation_config.json")
 
@@ -45,6 +47,14 @@ def upgrade_job(document: Document) -> Document:
     for key, value in _old_defaults(lambda key: lookup(document, key)).items():
         if lookup(document, key) is None:
             assign(document, key, value)
+    if isinstance(lora := document["lora"], dict):
+        if document.get("adapter"):
+            # The adapter's own layout won.
+            document["lora"] = lora = {key: lora[key] for key in lora.keys() - _LORA_LAYOUT}
+        has_named_template = lookup(document, "dataset.chat_template") in NAMED_TEMPLATES
+        if str(lora.get("trainable_tokens", "auto")).lower() == "auto" and not has_named_template:
+            # Tokens that look untrained were let through.
+            lora["trainable_tokens"] = []
     return document | {"format_version": JOB_FORMAT}
 
 
@@ -155,6 +165,13 @@ def warn_if_rope_was_misread(run: Format1 | None, model: str, settings: dict[str
             f"transformers 4.57 misreads the RoPE of {model}, and the release that began this run did not correct "
             "that. If it ran on 4.57, as on a trn1, it trained another model: start again with --overwrite."
         )
+
+
+def may_use_jobs_tokenizer(run: Format1 | None, folder: Path) -> bool:
+    """Until its first export, a run of the first release has neither a copy of its tokenizer nor a digest of it."""
+    if run:
+        console.warn(f"{folder} holds no copy of its tokenizer, so the job's is used. `train` checks and copies it.")
+    return run is not None
 
 
 def upgrade_ledger(names: list[str]) -> dict[str, list[str] | None]:

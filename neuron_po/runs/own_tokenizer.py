@@ -5,14 +5,19 @@ from pathlib import Path
 
 from neuron_po.data.tokenize.renderer import Renderer, load_renderer
 from neuron_po.errors import Refused
-from neuron_po.files import files_under, read_json
+from neuron_po.files import digest_files, digest_json, files_under, read_json
 from neuron_po.job import Job
-from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, stored_tokens, tokenizer_source
+from neuron_po.model.describe.config import local_file
+from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, adapter_folder, stored_tokens, tokenizer_source
 from neuron_po.runs import migrate
 from neuron_po.runs.folder import ADAPTER, GENERATION_CONFIG, MERGED, START_TOKENIZER, RunFolder
 from neuron_po.runs.record import RunRecord
 
 TEMPLATE = "chat_template.jinja"
+_ORIGINALS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(TEMPLATE, "chat_template.json"),
+)
 
 
 def find(folder: RunFolder) -> Path | None:
@@ -41,6 +46,16 @@ def files(folder: RunFolder) -> dict[Path, Path]:
     if copy is None or copy.name != START_TOKENIZER:
         return {}
     return {path.relative_to(copy): path for path in files_under(copy)}
+
+
+def digests_of_originals(job: Job) -> dict[str, str]:
+    """Of the files that the job, which names local ones, takes its tokenizer and template from."""
+    template = job.dataset.chat_template
+    if Path(template).is_absolute():
+        template = digest_json(Path(template).read_text("utf-8-sig", "replace"))
+    source = tokenizer_source(job.model, adapter_folder(job.adapter) if job.adapter else None)
+    paths = (local_file(source, name, optional=True) for name in _ORIGINALS)
+    return {"dataset.chat_template": template, "tokenizer": digest_files(filter(None, paths))}
 
 
 def load(copy: Path, job: Job, record: RunRecord, adapter: Path) -> Renderer:

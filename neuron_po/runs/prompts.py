@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 from neuron_po.errors import NeuronPoError, Refused
 from neuron_po.files import FORMAT_VERSION, check_version, digest_files
 from neuron_po.job import Job
+from neuron_po.model.describe.config import local_file
 from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
-from neuron_po.model.weights.files import local_file
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs.examples import examples_of
 from neuron_po.runs.folder import ADAPTER, EXPORT_MARKER, MERGED, PROMPTS, START_ADAPTER, RunFolder

@@ -20,10 +20,11 @@ from neuron_po.model.weights.adapter import flatten
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs import checkpoints, exports, migrate, own_tokenizer
 from neuron_po.runs.exports import Progress
-from neuron_po.runs.folder import ADAPTER, RUN, START_ADAPTER, RunFolder, run_folder_of
+from neuron_po.runs.folder import ADAPTER, RUN, START_ADAPTER, START_TOKENIZER, RunFolder, run_folder_of
 from neuron_po.runs.identity import MACHINE_KEYS, differences, dotted, model_digests, settings
 from neuron_po.runs.record import RunRecord
 from neuron_po.runs.view import JOB, RunView
+from neuron_po.storage.bucket import is_url
 
 # Overrides that every use of a run takes. `model` is for one that has moved, and is checked by its contents.
 _ALWAYS_HONOURED = {*MACHINE_KEYS, "model", "precision"}
@@ -95,7 +96,14 @@ class StoredRun:
         """The tokenizer and template that it trained with. None if it has no copy, so that the job's must do."""
         if copy := own_tokenizer.find(self.folder):
             return own_tokenizer.load(copy, self.job, self.record, self.trained.file.parent)
-        console.warn(f"{self.folder.path} holds no copy of its tokenizer, so the job's is used as it is today.")
+        if migrate.may_use_jobs_tokenizer(self.record.format_1, self.folder.path):
+            return None
+        is_remote = is_url(self.job.model) or is_url(self.job.dataset.chat_template)
+        if is_remote or differences(self.record.inputs, own_tokenizer.digests_of_originals(self.job)):
+            raise Refused(
+                f"{self.folder.path / START_TOKENIZER} is gone, and the job's tokenizer and template are not known to "
+                "be those that the run trained with. Restore it."
+            )
         return None
 
     def trained_on_chats(self) -> bool:

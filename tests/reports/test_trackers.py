@@ -17,8 +17,13 @@ def from_tensorboard():
 
 
 def from_wandb():
-    command = [sys.executable, "-m", "wandb", "leet", "history", "run/wandb", "--keys", "train/loss"]
-    return [row["train/loss"] for row in json.loads(subprocess.check_output(command))["rows"]]
+    """Offline, each start has a file of its own, and `wandb sync` joins those of one id."""
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    command = [sys.executable, "-m", "wandb", "leet", "history", "--keys", "train/loss"]
+    return [
+        row["train/loss"] for file in files for row in json.loads(subprocess.check_output([*command, file]))["rows"]
+    ]
 
 
 def from_mlflow():
@@ -31,11 +36,13 @@ def from_mlflow():
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])
-def test_the_trackers_reader_gets_the_loss(job, tmp_path, monkeypatch, name):
+def test_the_trackers_reader_gets_the_loss_and_a_resumed_run_stays_one_run(job, tmp_path, monkeypatch, name):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
-    losses = [entry["loss"] for entry in neuron_po.train(job(train__report_to=name)).log_history[:-1]]
+    made = job(train__report_to=name, train__lr_scheduler_type="constant")
+    neuron_po.train(made, overrides=["train.max_steps=2"])
+    losses = [entry["loss"] for entry in neuron_po.train(made, overrides=["train.max_steps=4"]).log_history[:-1]]
     assert globals()[f"from_{name}"]() == pytest.approx(losses)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import neuron_po
 from neuron_po import Refused
@@ -221,3 +222,27 @@ def test_a_kill_before_any_kind_of_file_is_in_place_changes_no_result(finished, 
 
 def test_ranks_killed_at_a_random_moment_end_bit_identical(zoo, tmp_path):
     assert sum(soak.run(zoo, tmp_path, kills=1, seed=0).values()) == 1
+
+
+def test_marker_files_that_come_and_go_are_no_part_of_a_checkpoint(finished, monkeypatch):
+    """SageMaker's agent puts an empty file beside each file that it uploads."""
+
+    def save_and_mark(tensors, path, *about):
+        save_file(tensors, path, *about)
+        Path(f"{path}.sagemaker-uploading").touch()
+
+    def move_and_mark(source, target):
+        move_synced(source, target)
+        Path(f"{target}.sagemaker-uploaded").touch()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("neuron_po.model.weights.adapter.save_file", save_and_mark)
+        patch.setattr("neuron_po.runs.folder.move_synced", move_and_mark)
+        broken(finished | {"output_dir": "watched"}, 3)
+    assert list(Path("watched/checkpoint-2").glob("*.sagemaker-uploaded"))
+    for marker in Path("watched").rglob("*.sagemaker-*"):
+        marker.unlink()
+    steps = []
+    neuron_po.train(finished | {"output_dir": "watched"}, on_log=lambda entry: steps.append(entry["step"]))
+    assert steps[0] == 3
+    assert_identical("watched", "run")
