@@ -13,8 +13,8 @@ from werkzeug.wrappers import Response
 from neuron_po.files import files_under
 
 
-def refusal(code, status):
-    return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
+def refusal(code, status, message="No."):
+    return Response(f"<Error><Code>{code}</Code><Message>{message}</Message></Error>", status)
 
 
 class Server:

@@ -15,6 +15,7 @@ from neuron_po.runs.s3 import mirror
 from neuron_po.runs.s3.fetching import local_data
 from neuron_po.runs.s3.mirror import writable
 from neuron_po.storage import lease
+from neuron_po.storage.bucket import Bucket
 from tests.runs.helpers import contents, logps
 from tests.runs.s3_server import refusal
 from tests.support import tiny
@@ -170,8 +171,8 @@ def test_a_server_that_goes_away_is_named_and_the_same_command_sends_the_rest(
 def test_a_missing_bucket_denied_access_and_no_server_are_named_at_the_start(job, s3, monkeypatch, key):
     with pytest.raises(Refused, match=f"{key}: the bucket absent does not exist"):
         neuron_po.train(job(), overrides={key: "s3://absent/place"})
-    s3.gate = lambda *_: refusal("AccessDenied", 403)
-    with pytest.raises(Refused, match=f"{key}: access to .* is denied"):
+    s3.gate = lambda *_: refusal("AccessDenied", 403, "not authorized to use the key")
+    with pytest.raises(Refused, match=f"(?s){key}: access to .* is denied .*to use the key.*kms:GenerateDataKey"):
         neuron_po.train(job(), overrides={key: f"{s3.url}/place"})
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
     with pytest.raises(RunFailed, match=f"{key}: .* cannot be reached"):
@@ -206,3 +207,16 @@ def test_a_users_objects_are_never_replaced_and_a_removed_run_stays_removed(s3):
     s3.delete("")
     with writable(s3.url) as folder:
         assert contents(folder.path) == {}
+
+
+def test_a_directory_bucket_is_asked_only_for_whole_folders(s3):
+    for key in ("data/pairs.jsonl", "data/other.jsonl"):
+        s3.write(key, b"{}")
+    bucket, asked = Bucket("s3://team--usw2-az1--x-s3", "dataset.train"), []
+
+    def to_the_plain_bucket(params, **_):
+        asked.append(params["Prefix"])
+        params["Bucket"] = s3.bucket
+
+    bucket.client.meta.events.register("provide-client-params.s3.ListObjectsV2", to_the_plain_bucket)
+    assert list(bucket.listing("data/pairs")) == ["data/pairs.jsonl"] and asked == ["data/"]
