@@ -57,25 +57,25 @@ class Job(Section):
     format_version: Annotated[int, Field(ge=1, strict=True)] = JOB_FORMAT
     """The version of this format; written into a run's job.yaml."""
     type: Annotated[str, AnyCase, AfterValidator(_registered), Field(json_schema_extra={"enum": [*OBJECTIVES]})]
-    """dpo, kto, reward or sft."""
+    """dpo, kto, sft, grpo, or reward for a reward model."""
     model: Text
     """A hub id or a folder, with safetensors weights."""
     adapter: Text | None = None
-    """A PEFT adapter to continue from. It is part of the reference, and its tokenizer and LoRA layout win."""
+    """A PEFT adapter to continue from. It is part of the reference, and brings its tokenizer and LoRA layout."""
     ignore_files: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
     """Files and tensors in the model's or the adapter's folder to leave unused, as shell patterns."""
     reference: Reference | None = None
     """Score the reference with these instead, before the policy loads."""
     output_dir: Text = ""
-    """Where the run is written. Default: runs/<type>."""
+    """Where the run is written. Default: `runs/TYPE`."""
     dataset: Data = Field(default_factory=Data)
     reward: Rewards | None = None
-    """Train on the model's own answers, scored by this: a source, or a list of `{source, weight, timeout}`."""
+    """Train on the model's own answers, scored by this: a source, or a list of them. See docs/rewards.md."""
     rollout: Rollout | None = None
     shape: tuple[Count, Count] = (1, 1024)
-    """Rows, and tokens in a row, of every device batch."""
+    """Rows, and tokens in a row, of every device batch. A row packs several examples."""
     context: Annotated[Count, Field(le=MAX_BATCH_TOKENS)] | None = None
-    """The most tokens in an example, prompt and all answers: a multiple of a row's tokens. Default: one row."""
+    """Where graphs are compiled: the most tokens in a prompt and all its answers, in whole rows. Default: one row."""
     packing: bool = True
     """false puts one example in a row."""
     loss: Loss = Field(default_factory=Loss)
@@ -96,9 +96,9 @@ class Job(Section):
     compiler_flags: list[Text] = Field(default_factory=list)
     """Further flags for neuronx-cc, such as `-O1`."""
     world_size: Auto | Annotated[Count, Field(le=65_536)] = "auto"
-    """Ranks. auto: torchrun's, else every local accelerator (CPU: 1)."""
+    """Processes. auto: torchrun's, else every local accelerator (CPU: 1)."""
     tensor_parallel_size: Auto | Count = "auto"
-    """Ranks that share one copy of the model; the others are data parallel."""
+    """Processes that share one copy of the model; the others are data parallel."""
     cache_dir: Text | None = None
     """The compile cache. Default: NEURON_COMPILE_CACHE_URL, else compile_cache."""
     cache_remote: Text | None = None

@@ -44,7 +44,7 @@ class SchedulerOptions(Section):
 
 class Train(Section):
     batch_size: Count = 32
-    """Examples in an optimizer step, over all ranks."""
+    """Examples in an optimizer step, over all devices. With `reward`, prompts."""
     batch_tokens: Count | None = None
     """In place of `batch_size`: a step has as many examples as hold this many tokens, on average."""
     num_train_epochs: Annotated[Positive, Field(le=10_000)] = 1

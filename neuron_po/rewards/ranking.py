@@ -13,9 +13,9 @@ from neuron_po.data.formats.parser import RecordParser
 from neuron_po.data.formats.rankings import listed_column
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.values import decoded
-from neuron_po.data.prompts import _output
 from neuron_po.data.sources.raw import BadRecord, column_key
 from neuron_po.data.tokenize.encoding import skip_or_refuse
+from neuron_po.data.tokenize.prompt_record import prompt_record
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused
 from neuron_po.generation.resumable import Line, resuming
@@ -135,8 +135,8 @@ def _answered(given: DataSource, job: Job, skipped: list[str]) -> Iterator[Answe
         except BadRecord as error:
             skipped.append(skip_or_refuse(job, raw, error))
             continue
-        asked = _output(parsed, columns)
-        record = raw.content | {key: asked[key] for key in ("prompt", "tools", "chat_template_kwargs") if key in asked}
+        assert isinstance(raw.content, dict)
+        record = {key: value for key, value in prompt_record(parsed, raw).items() if key != name}
         kept = {
             f"earlier_{key}" if column_key(key) in _EARLIER_ORDER else key: value for key, value in raw.content.items()
         }

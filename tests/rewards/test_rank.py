@@ -11,6 +11,7 @@ from neuron_po import Refused
 from tests.evaluation.support import read_rows
 from tests.support import tiny
 from tests.support.data import assistant, user
+from tests.support.processes import cli
 
 ANSWERS = [" no", "", " yes it is", " no", *(" cat" * count for count in range(1, 70, 9))]
 RECORDS = [
@@ -54,13 +55,12 @@ def test_a_published_decoder_scores_every_answer_through_its_template_on_two_ran
     reward, tokenizer = classifier(zoo, "llama", "bpe")
     chats = [tokenizer.apply_chat_template([user("why"), assistant(text)], tokenize=False) for text in ANSWERS]
     expected = [reward(input_ids=tokenizer(chat, return_tensors="pt").input_ids) for chat in chats]
-    Path("job.yaml").write_text(
-        "{type: reward, model: scorer, precision: float32, shape: [1, 128], dataset: {chat_template: model}}"
-    )
+    Path("job.yaml").write_text("{type: reward, model: scorer, precision: float32, shape: [1, 32]}")
     assert scores("job.yaml")[0] == pytest.approx(expected, abs=1e-4)
-    found = scores(
-        ["scorer", is_right], overrides=["dataset.chat_template=model", "precision=float32", "world_size=2"]
-    )[0]
+    Path("check.py").write_text("def says_no(completions): return [text == ' no' for text in completions]")
+    source = tiny.write_rows(Path("answers.jsonl"), RECORDS)
+    cli("rank", "[scorer, 'check.py:says_no']", source, "--output", "out.jsonl", "precision=float32", "world_size=2")
+    found = read_rows("out.jsonl")[0]["scores"]
     assert found == pytest.approx([a + (b == " no") for a, b in zip(expected, ANSWERS, strict=True)], abs=1e-4)
 
 

@@ -11,7 +11,6 @@ from neuron_po.job.train import Train
 
 _TYPES = {"sft": "sft", "preference": "dpo", "kto": "kto", "reward_model": "reward"}
 _ALGORITHMS = {"dpo": "sigmoid", "orpo": "orpo", "cpo": "cpo", "simpo": "simpo"}
-_ONLINE_TYPES = ("grpo", "policy_gradient", "ppo")
 _RUNTIME_SECTIONS = ("hyperparameters", "lora", "eval", "packaging", "reference")
 _LORA_DEFAULTS = {"rank": None, "alpha": 16, "dropout": 0.05, "target_modules": "auto"}
 _ASSET_KEYS = ("model", "adapter", "reference.model", "dataset.train", "dataset.eval", "dataset.chat_template")
@@ -44,7 +43,7 @@ def recognises(config: Document) -> bool:
     return (
         any(isinstance(config.get(key), dict) for key in ("parameters", "job", "runtime"))
         or ("type" in config and not {"compute", "algorithm"}.isdisjoint(config))
-        or config.get("type") in ("preference", "reward_model", "rewardModel", *_ONLINE_TYPES)
+        or config.get("type") in ("preference", "reward_model", "rewardModel", "policy_gradient")
         or (isinstance(dataset, dict) and not {"data_format", "dataFormat"}.isdisjoint(dataset))
     )
 
