@@ -44,11 +44,13 @@ def require_exportable(model_spec: ModelSpec, renderer: Renderer, weights: Weigh
 
 def exported_vocabulary(model_spec: ModelSpec, renderer: Renderer) -> int:
     """A classifier finds a text's end by the pad token, so it needs a row for it. With no head, a row costs nothing."""
-    return max(model_spec.config.vocab_size, renderer.tokenizer.pad_token_id + 1 if model_spec.reward else 0)
+    return max(model_spec.config.vocab_size, (renderer.reward_pad_id or 0) + 1 if model_spec.reward else 0)
 
 
 def _pad_id(model_spec: ModelSpec, renderer: Renderer) -> int:
     """A tokenizer may have been given a pad token that the model has no row for."""
+    if model_spec.reward and renderer.reward_pad_id is not None:
+        return renderer.reward_pad_id
     own = renderer.tokenizer.pad_token_id
     return own if own < exported_vocabulary(model_spec, renderer) else renderer.tokenizer.eos_token_id
 
@@ -61,9 +63,9 @@ def save_config(model_spec: ModelSpec, renderer: Renderer, weights: Weights, pre
     if vocabulary != model_spec.stored_vocabulary:
         text["vocab_size"] = vocabulary
     # Some models compute with their own pad id: RoBERTa numbers positions from it, and T5 starts its answers with it.
-    own_pad = [] if model_spec.reward else _within(getattr(model_spec.config, "pad_token_id", None), vocabulary)
+    own_pad = _within(getattr(model_spec.config, "pad_token_id", None), vocabulary) or [_pad_id(model_spec, renderer)]
     ids: Settings = {
-        "pad_token_id": next(iter(own_pad), _pad_id(model_spec, renderer)),
+        "pad_token_id": renderer.reward_pad_id if model_spec.reward else own_pad[0],
         "eos_token_id": tokenizer.eos_token_id,
     }
     if isinstance(listed := _configured_eos(weights), list):

@@ -28,7 +28,6 @@ from neuron_po.runs.exports import Progress, is_setting, require_replaceable
 from neuron_po.runs.folder import CARD, EXPORT_MARKER, MERGED, RUN, RunFolder
 from neuron_po.runs.identity import model_digests
 from neuron_po.runs.view import RunView
-from neuron_po.storage.bucket import is_url
 
 Layout = dict[str, str]
 """Each package, with the folder that it goes into."""
@@ -124,9 +123,9 @@ class Export:
 
 
 def _name_base(model: str, adapter: Path) -> None:
-    """The adapter was trained on a local copy of a model at a URL, and its config knows only that."""
-    if is_url(model):
-        write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": model})
+    """As the job gave it, and not as the local copy of a URL. A folder's path means nothing elsewhere."""
+    name = None if Path(model).is_absolute() else model
+    write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": name})
 
 
 def _outdated_settings(target: RunFolder, scratch: Path, earlier: list[str]) -> list[str]:

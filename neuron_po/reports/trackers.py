@@ -75,7 +75,7 @@ def require_clients(job: Job) -> None:
 
 
 @contextmanager
-def tracking(job: Job, step: int, run_id: str = "unnamed") -> Iterator[Callable[[dict[str, Any]], None]]:
+def tracking(job: Job, step: int, run_id: str) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that sends a log entry to every tracker that still works. `step` is where the run stands."""
     logs: dict[str, Log] = {}
 

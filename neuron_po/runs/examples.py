@@ -129,7 +129,8 @@ def _inputs_at_hand(sources: Sources, start: Start, folder: RunFolder) -> Identi
             if is_from_python or before is None or dotted(before)[key] != dotted(start.job)[key]:
                 raise
             console.say(f"{first_line(error)}\nThe run goes by its own examples.")
-    if TRAIN not in inputs and own_tokenizer.find(folder):
+    # Without its sources, only a run that samples still has a use for the job's tokenizer.
+    if TRAIN not in inputs and not start.job.reward and own_tokenizer.find(folder):
         del inputs["tokenizer"]
     return inputs
 

@@ -13,7 +13,6 @@ from neuron_po.job.loss import OPTIONS
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from neuron_po.model.weights.weights import Weights
-from neuron_po.runs import migrate
 from neuron_po.runs.record import Identity, RunRecord
 
 MACHINE_KEYS = {
@@ -116,11 +115,3 @@ def refuse_changes(record: RunRecord, changes: dict[str, str], location: str) ->
         f"- train on from it in another output_dir, with adapter={shlex.quote(location)};\n"
         "- start again with --overwrite."
     )
-
-
-def require_same(record: RunRecord, identity: Identity, location: str) -> None:
-    refuse_changes(record, changes_since(record, identity), location)
-
-
-def warn_if_rope_was_misread(record: RunRecord, weights: Weights) -> None:
-    migrate.warn_if_rope_was_misread(record.format_1, weights.source, weights.settings)

@@ -23,7 +23,7 @@ Identity = dict[str, Any]
 class RunRecord:
     kept: RunConstants
     identity: Identity
-    chats: bool = False
+    chats: bool
     """Whether it was trained on conversations, written with the chat template."""
     inputs: Identity = field(default_factory=dict)
     """What its examples were made from: digests of the sources and the tokenizer, and the keys that name columns."""

@@ -163,6 +163,3 @@ def _describes(folder: RunFolder, job: Job, fresh: bool) -> bool:
     if not _is_unchanged(job, folder):
         console.warn(f"{folder.path / JOB} was edited, so it stays as it is.")
     return True
-
-
-run_to_resume, with_kept_inputs = _run_to_resume, _with_kept_inputs

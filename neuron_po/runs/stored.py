@@ -106,11 +106,6 @@ class StoredRun:
             )
         return None
 
-    def trained_on_chats(self) -> bool:
-        return self.record.chats or any(
-            "chat turns" in layout for layout in RunView.read(self.folder.path).insights["data"]["layouts"]
-        )
-
     @cached_property
     def own_job(self) -> Job:
         """As it was trained, whatever the overrides say."""

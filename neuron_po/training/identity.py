@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuron_po.data.examples import Examples
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.learner.open import Model
 from neuron_po.planning.checks import require_trainable, require_trained_rows
-from neuron_po.planning.setup import Setup
 from neuron_po.runs import migrate
 from neuron_po.runs.examples import Sources, TrainingData, for_training
 from neuron_po.runs.extending import extends
@@ -91,7 +89,3 @@ def _resumed(
         return replace(previous, finished=False)
     refuse_changes(previous, changes, start.job.output_dir)
     return previous
-
-
-def identify(setup: Setup, examples: Examples, policy: Model, reference: Model | None, ranks: Ranks) -> Identity:
-    return _identity(policy, ranks) | examples.digests()

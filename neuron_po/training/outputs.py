@@ -90,7 +90,7 @@ class Outputs:
                 "free. Free some space, or choose another."
             )
 
-    def begin(self, record: RunRecord, fresh: bool, keeps_examples: bool = False) -> None:
+    def begin(self, record: RunRecord, fresh: bool, keeps_examples: bool) -> None:
         """A bucket is waited for here, so that it never holds one run's run.json beside another's checkpoints."""
         if fresh:
             self.folder.remove(self.folder.ledger(), first=[RUN], wait=True)
