@@ -53,7 +53,8 @@ def parse(text: str, name: str) -> Any:
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise Refused(f"{name}{where} is not valid YAML or JSON: {getattr(error, 'problem', error)}") from None
+        cause = ". It holds a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
+        raise Refused(f"{name}{where} is not valid YAML or JSON: {getattr(error, 'problem', error)}{cause}") from None
 
 
 def plain(root: Any, name: str) -> Any:

@@ -268,6 +268,7 @@ def test_a_job_saved_another_way_is_the_same_job(content):
     [
         (TEXT + "type: kto\n", "line 7.*duplicate key"),
         (TEXT.replace("  train", "\ttrain"), "line 4"),
+        (TEXT.replace("type: ", "type:\xa0"), "no-break space"),
         (TEXT.encode("utf-16"), "not UTF-8"),
         ("", "must hold keys"),
         ("type: !!python/object/apply:os.getcwd []", "not valid YAML"),
@@ -278,7 +279,7 @@ def test_a_job_saved_another_way_is_the_same_job(content):
             "over 20000 values",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_job_file_names_the_cause(content, message):
     with pytest.raises(Refused, match=message):
