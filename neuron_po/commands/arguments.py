@@ -72,6 +72,11 @@ def require_counts(least: int = 1, **counts: Any) -> None:
             raise Refused(f"{name}: needs a whole number of at least {least} (got {count!r}).")
 
 
+def require_seed(seed: int) -> None:
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise Refused(f"seed: needs a whole number from 0 to {2**32 - 1} (got {seed!r}).")
+
+
 def checked_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int) -> "Sampling":
     from neuron_po.generation.sampling import Sampling
 

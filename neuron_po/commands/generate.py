@@ -1,24 +1,13 @@
 """`generate`: several answers to each prompt."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
-from neuron_po.commands.arguments import (
-    FOR_TRAINING,
-    checked_sampling,
-    overrides_columns,
-    read_rows,
-    require_counts,
-    rows_file,
-    session,
-)
+from neuron_po.commands.arguments import FOR_TRAINING, read_rows, require_counts, require_seed, rows_file, session
 from neuron_po.errors import Refused
-from neuron_po.job import JobLike, Overrides, load_job
-from neuron_po.learner.locations import PathLike, RunLike, is_run, run_path
-
-if TYPE_CHECKING:
-    pass
-
-MOST_ANSWERS = 1000
+from neuron_po.job import JobLike, Overrides
+from neuron_po.learner.launch import launch_on
+from neuron_po.learner.locations import PathLike, RunLike
 
 
 def generate(
@@ -26,44 +15,55 @@ def generate(
     prompts: Any,
     *,
     output: PathLike | None = None,
-    n: int = 4,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    max_new_tokens: int = 256,
+    n: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    max_new_tokens: int | None = None,
     seed: int = 0,
-    batch_size: int = 32,
+    batch_size: int | None = None,
+    logprobs: bool = False,
     endpoint: str | None = None,
     endpoint_model: str | None = None,
     concurrency: int = 16,
     retries: int = 8,
+    timeout: float = 120,
     overwrite: bool = False,
     overrides: Overrides = (),
 ) -> Any:
     """Draw `n` answers to each prompt, from a run, a checkpoint, or the model that a job starts from.
 
-    `prompts` is a source, or data in memory. Returns the rows or, if they are written to `output`, a summary.
+    `prompts` is a source, or data in memory. What is left out comes from the job's `rollout`, whose `slots` is
+    `batch_size` here. Returns the records or, if they are written to `output`, a summary.
     """
-    require_counts(n=n, batch_size=batch_size, concurrency=concurrency)
+    require_counts(concurrency=concurrency)
     require_counts(retries=retries, least=0)
-    if n > MOST_ANSWERS:
-        raise Refused(f"n: training reads up to {MOST_ANSWERS} answers in a row (got {n}).")
+    require_seed(seed)
     if endpoint_model and not endpoint:
         raise Refused("--endpoint-model: names a model on a server, so it needs --endpoint.")
+    if logprobs and endpoint:
+        raise Refused("--logprobs: a server's own cannot be checked against training's. Remove it, or --endpoint.")
     with session("generate") as scratch:
-        from neuron_po.generation import answers as generating
         from neuron_po.generation.endpoint import Endpoint
+        from neuron_po.generation.generating import Request, generate_on_ranks, generate_through
         from neuron_po.learner.data import DataSource
-        from neuron_po.runs.stored import open_run
+        from neuron_po.learner.open import open_model
+        from neuron_po.learner.sampling import as_prompt_records, require_writer, rollout_of
 
-        sampling = checked_sampling(max_new_tokens, temperature, top_p, seed)
-        if temperature == 0 and n > 1:
-            raise Refused("temperature: at 0 all of a prompt's answers are the same. Raise it, or ask for one: -n 1.")
-        stored = open_run(run_path(run), overrides, ["dataset"]) if is_run(run) else None  # type: ignore[arg-type]
-        job = stored.job if stored else load_job(run, overrides)
-        given = DataSource.of(prompts, f"--prompts, {FOR_TRAINING}", scratch)
-        data_job = given.as_data_of(job, None if overrides_columns(overrides) else given.fitting_columns(job))
-        target = rows_file(output, scratch, [job, data_job])
-        writer = generating.Policy.of(job, stored)
-        server = Endpoint(endpoint, endpoint_model, concurrency, retries) if endpoint else None
-        summary = generating.generate(writer, data_job, given, target, n, sampling, batch_size, server, overwrite)
+        model = open_model(run, overrides)
+        require_writer(model.job)
+        given = {"n": n, "temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
+        rollout = rollout_of(model.job, given | {"slots": batch_size})
+        source = DataSource.of(as_prompt_records(prompts), f"--prompts, {FOR_TRAINING}", scratch)
+        target = rows_file(output, scratch, [model.job, source.as_data_of(model.job)])
+        request = Request(asdict(source), rollout.model_dump(), seed, logprobs, str(target), overwrite)
+        if endpoint:
+            server = Endpoint(endpoint, endpoint_model, concurrency, retries, timeout)
+            if model.place and not endpoint_model and server.model == model.job.model:
+                raise Refused(
+                    f"--endpoint: {server.url} serves {server.model}, the name of the untuned model. Serve the run's "
+                    "export or, if this is it, confirm that with --endpoint-model."
+                )
+            summary = generate_through(server, model, request)
+        else:
+            summary = launch_on(model, generate_on_ranks, **asdict(request))
         return read_rows(target) if output is None else summary

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,6 +70,8 @@ class Engine:
         self._score = OnDevice(self.programs.score, backend)
         self._accumulate = OnDevice(self.programs.accumulate, backend)
         self._update = OnDevice(self.programs.update, backend)
+        self._prefill = OnDevice(self.programs.prefill, backend)
+        self.sampler: Any = None
         self.key_values = KeyValues(self.format.context_rows, backend)
         self._scored_last: tuple[Tensor, Chain, Seed] | None = None
         """The adapter, chain and seed whose keys and values `key_values` holds."""
@@ -83,6 +86,15 @@ class Engine:
             named = unflatten(self.spec.model_spec.trainable(), adapter)
             state.zero_loras = frozenset(one.a for one in self.spec.model_spec.targets if not named[one.b].any())
         return state
+
+    def load_zeros(self) -> AdapterState:
+        return self.load(torch.zeros(self.spec.model_spec.trainable_count or 1))
+
+    def prefill(self, state: AdapterState, chain: Chain, key_values: KeyValues) -> None:
+        """Leave a chain's keys and values in `key_values`, and score nothing."""
+        for row in range(len(chain.batches)):
+            batch, earlier = self._put_batch(chain, row)[0], key_values.before(chain, row)
+            key_values.keep(row, self._prefill(state.shard, state.zero_loras, batch, earlier))
 
     def score(self, state: AdapterState, chain: Chain, seed: Seed = None) -> Scores:
         scores = Scores(chain)
@@ -153,13 +165,14 @@ class Engine:
 
     def warm_up(self) -> None:
         """Meet every graph once, with an adapter of its own: a device that only extracts graphs returns junk."""
-        spec, state = self.spec, self.load(torch.zeros(self.spec.model_spec.trainable_count or 1))
+        spec, state = self.spec, self.load_zeros()
         chain = build_chain(self.format, [], [], min(self.format.context_rows, 2))
         loads = self.score(state, chain).router_loads
         if spec.trains:
             seed = [0] if spec.has_dropout else None
-            scores_first = spec.loss.example_losses is None or spec.balances_routers or len(chain.batches) > 1
-            if seed and scores_first:
+            # A sampled group may be too large for one example, and its loss is then taken on the host.
+            on_host = spec.loss.example_losses is None or spec.decoding or len(chain.batches) > 1
+            if seed and (on_host or spec.balances_routers):
                 self.score(state, chain, seed)
             weights = np.zeros((0, self.format.answers, DIFFERENTIABLE_COLUMNS))
             self.accumulate(state, chain, weights, seed, np.zeros(loads[0].shape[1]) if loads else None)
@@ -196,6 +209,8 @@ class Engine:
         if backend.skips_padding and len(chain.batches) == 1:
             batch = trimming.without_padding(batch)
         moved = DeviceBatch(self._put(batch.tokens), None if batch.prompts is None else self._put(batch.prompts))
+        if self.spec.loss.is_tempered:
+            moved = moved._replace(inverse_temperature=backend.put(torch.tensor([1 / chain.temperature])))
         if backend.skips_padding and row == 0 and self.format.kind == "trees" and self.spec.model_spec.takes_forest:
             keys, sizes = trimming.attention_blocks(Tokens(*batch.tokens[:, 0]), backend.attention_block)
             moved = moved._replace(block_keys=self._put(keys), block_sizes=torch.tensor(sizes))

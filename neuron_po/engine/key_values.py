@@ -29,8 +29,13 @@ class KeyValues:
         return row + 1 if self.backend.skips_padding else self.rows
 
     def keep(self, row: int, key_values: Tensor) -> None:
+        self.buffers[row : row + 1] = [key_values]
         self.buffers += self._zeros(len(key_values), key_values.dtype, self._needed(row) - len(self.buffers))
-        self.buffers[row] = key_values
+
+    def zeros_like(self) -> "KeyValues":
+        other = KeyValues(self.rows, self.backend)
+        other.buffers = self._zeros(len(self.buffers[0]), self.buffers[0].dtype, len(self.buffers))
+        return other
 
     def before(self, chain: Chain, row: int) -> EarlierRows:
         slots, unseen = self._slots(row), np.full_like(chain.batches[0].tokens, -1)

@@ -77,6 +77,7 @@ def traced_loss(name: str, objective: Objective) -> TracedLoss:
         context_fields=CONTEXT_FIELDS,
         hyperparameters=len(names),
         needs_collision=objective.needs_collision,
+        is_tempered=objective.scores_at_sampling_temperature,
     )
 
 

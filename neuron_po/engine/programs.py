@@ -1,4 +1,4 @@
-"""The three device programs. Each is a pure function of tensors whose shapes follow from the spec alone."""
+"""The device programs. Each is a pure function of tensors whose shapes follow from the spec alone."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from neuron_po.data.pack.batches import Entries, Tokens
+from neuron_po.engine.draws import Drawn, TokenDrawer
 from neuron_po.engine.optimizer import OptimizerState, adamw
 from neuron_po.engine.spec import EngineSpec
 from neuron_po.model.network.adapter_shard import AdapterShard
+from neuron_po.model.network.decoding import Decoding, PoolKeys, Slots
 from neuron_po.model.network.earlier_rows import KeyValueLayout, RowContext
-from neuron_po.model.network.forward import HEAD_COLUMNS, DeviceBatch, token_values
+from neuron_po.model.network.forward import DeviceBatch, next_logits, through_trees, token_values
+from neuron_po.model.network.heads import HEAD_COLUMNS
 from neuron_po.model.network.network import Network
 from neuron_po.model.network.routing import Routing
 from neuron_po.model.weights.adapter import unflatten
@@ -50,6 +53,16 @@ class LossInputs(NamedTuple):
     hyperparameters: Tensor
 
 
+class Pool(NamedTuple):
+    """The prompts that slots read."""
+
+    keys: Tensor
+    """`PoolKeys`, stacked."""
+    key_values: list[Tensor]
+    spans: Tensor | None
+    """On the host, where shapes may change: the buffer, start and end of each stretch that some slot sees."""
+
+
 class Scored(NamedTuple):
     values: Tensor
     """[tokens, COLUMNS]"""
@@ -83,6 +96,11 @@ class Programs:
         self.spec, self.network, self.backend = spec, network, network.backend
         self.adapter_shard = AdapterShard(network.shard, self.backend.put)
         self.key_value_layout = KeyValueLayout()
+        self.draw = TokenDrawer(len(network.shard.vocabulary), self.backend)
+
+    def adapter_of(self, flat: Tensor, left_out: frozenset[str] = frozenset()) -> dict[str, Tensor]:
+        pieces = unflatten(self.adapter_shard.shapes, flat.to(self.backend.dtype))
+        return {name: piece for name, piece in pieces.items() if name not in left_out}
 
     def _values(
         self, adapter: dict[str, Tensor], batch: DeviceBatch, context: RowContext | None, routing: Routing | None
@@ -103,12 +121,47 @@ class Programs:
     def score(
         self, flat: Tensor, zero_loras: frozenset[str], batch: DeviceBatch, earlier: EarlierRows | None, dropout: bool
     ) -> Scored:
-        adapter = unflatten(self.adapter_shard.shapes, flat.to(self.backend.dtype))
-        active = {name: value for name, value in adapter.items() if dropout or name not in zero_loras}
+        adapter = self.adapter_of(flat, frozenset() if dropout else zero_loras)
         context, routing = self._context(earlier), self._routing(batch)
-        with self.network.using(active, dropout, dropout and self.spec.model_dropout):
+        with self.network.using(adapter, dropout, dropout and self.spec.model_dropout):
             values = self._values(adapter, batch, context, routing)
         return Scored(values, _flat(context.own) if context else None, routing.load if routing else None)
+
+    @torch.no_grad()
+    def prefill(self, flat: Tensor, zero_loras: frozenset[str], batch: DeviceBatch, earlier: EarlierRows) -> Tensor:
+        """`score` without the head: a row's keys and values."""
+        context = self._context(earlier)
+        assert context is not None
+        with self.network.using(self.adapter_of(flat, zero_loras)), self.backend.uncompiled():
+            through_trees(self.network, batch, context)
+        return _flat(context.own)
+
+    @torch.no_grad()
+    def decode(
+        self,
+        flat: Tensor,
+        zero_loras: frozenset[str],
+        stacked_slots: Tensor,
+        previous: Tensor,
+        pool: Pool,
+        caches: list[Tensor],
+        uniform: Tensor,
+        draw_settings: Tensor,
+        seeks_threshold: bool,
+    ) -> tuple[Drawn, list[Tensor]]:
+        """One more token for each slot. `previous` holds those that the last step drew."""
+        slots, adapter = Slots(*stacked_slots), self.adapter_of(flat, zero_loras)
+        slots = slots._replace(ids=slots.ids.where(slots.ids >= 0, previous))
+        decoding = Decoding(slots, PoolKeys(*pool.keys), self._stretches(pool), list(caches), self.backend)
+        with self.network.using(adapter), self.backend.uncompiled():
+            logits = next_logits(self.network, adapter, decoding)
+        return self.draw(logits, uniform, draw_settings, seeks_threshold), decoding.caches
+
+    def _stretches(self, pool: Pool) -> list[list[Tensor]]:
+        layers = [self.key_value_layout.split(flat) for flat in pool.key_values]
+        if pool.spans is None:
+            return [[tensor[row] for tensor in own] for own in layers for row in range(len(own[0]))]
+        return [[tensor[0, :, start:end] for tensor in layers[number]] for number, start, end in pool.spans.tolist()]
 
     def accumulate(
         self,
@@ -123,8 +176,7 @@ class Programs:
     ) -> Accumulated:
         """Add the gradient of the traced loss, plus that of sum(token_weights * values), which the host chose."""
         spec, context = self.spec, self._context(earlier)
-        pieces = unflatten(self.adapter_shard.shapes, flat.to(self.backend.dtype))
-        adapter = {name: piece.detach().requires_grad_() for name, piece in pieces.items()}
+        adapter = {name: piece.detach().requires_grad_() for name, piece in self.adapter_of(flat).items()}
         if context and later:
             # Earlier rows' keys and values are leaves here, and this row's get the gradient that later rows left.
             context.earlier = [[piece.detach().requires_grad_() for piece in row] for row in context.earlier]

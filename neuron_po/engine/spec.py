@@ -1,7 +1,8 @@
 """All that changes a graph, and nothing else."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from neuron_po.distributed.mesh import Layout
 from neuron_po.files import digest_json
 from neuron_po.model.describe.model_spec import ModelSpec
 
-GRAPH_VERSION = 1
+POOL_ROWS = 4
+
+GRAPH_VERSION = 2
 """Part of every cache key. tests/xla/test_graph_version.py fails until a change to a graph has raised it."""
 
 
@@ -30,6 +33,24 @@ class TracedLoss:
     context_fields: int
     hyperparameters: int
     needs_collision: bool = False
+    is_tempered: bool = False
+    """Whether log-probabilities are taken at a temperature, which is then an input."""
+
+
+@dataclass(frozen=True)
+class DecodeFormat:
+    """The shapes of `decode`, for one copy of the model."""
+
+    slots: int
+    tokens: int
+    """In each slot's cache: whole rows, so that most limits on an answer's length share one graph."""
+    pool_chains: int
+    """The tries of prompts that the pool holds. With two or more, one is replaced while slots still read another."""
+
+    @classmethod
+    def of(cls, format: BatchFormat, slots: int, max_new_tokens: int) -> "DecodeFormat":
+        tokens = math.ceil(max_new_tokens / format.tokens) * format.tokens
+        return cls(slots, tokens, max(POOL_ROWS // format.context_rows, 2))
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,8 @@ class EngineSpec:
     model_dropout: bool = False
     balances_routers: bool = False
     replay: bool = False
+    decoding: DecodeFormat | None = None
+    """For a job that samples."""
 
     @property
     def has_dropout(self) -> bool:
@@ -85,4 +108,5 @@ class EngineSpec:
             "gradient_checkpointing": self.gradient_checkpointing,
             "model_dropout": self.model_dropout,
             "replay": self.replay,
+            "decoding": self.decoding and asdict(self.decoding),
         }

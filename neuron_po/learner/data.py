@@ -15,7 +15,7 @@ from neuron_po import console
 from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import Examples
 from neuron_po.data.formats.columns import known_columns
-from neuron_po.data.sources.rows import Row, column_key
+from neuron_po.data.sources.raw import RawRecord, column_key
 from neuron_po.data.sources.snapshots import Snapshot, write_snapshot
 from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.renderer import Renderer
@@ -60,8 +60,8 @@ class DataSource:
     def reader(self) -> Reader:
         return Reader(Snapshot(Path(self.snapshot)) if self.snapshot else self._parsed, self.key)
 
-    def rows(self, job: Job) -> Iterator[Row]:
-        return self.reader.rows(known_columns(job.dataset))
+    def rows(self, job: Job) -> Iterator[RawRecord]:
+        return self.reader.records(known_columns(job.dataset))
 
     def is_data_of(self, job: Job) -> bool:
         return (

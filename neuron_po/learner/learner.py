@@ -13,6 +13,7 @@ import numpy as np
 from neuron_po import console
 from neuron_po.backends.check import require_same_adapter
 from neuron_po.data.examples import Example
+from neuron_po.data.prompts import Prompt
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.loss import Outcome, OwnLoss
@@ -20,6 +21,7 @@ from neuron_po.engine.optimizer import AdamStep
 from neuron_po.engine.state import AdapterState
 from neuron_po.errors import Refused, RunFailed
 from neuron_po.job import JobLike, Overrides
+from neuron_po.job.on_policy import Rollout
 from neuron_po.learner import scoring
 from neuron_po.learner.data import DataSource
 from neuron_po.learner.device import Device, open_device
@@ -31,6 +33,8 @@ from neuron_po.learner.open import READING_KEYS, Model, open_model
 from neuron_po.learner.own_loss import import_loss, on_first_rank, plain_loss
 from neuron_po.learner.passes import Passes
 from neuron_po.learner.process import as_guest
+from neuron_po.learner.sampling import Completer, Completion, answered, as_prompt_records, rollout_of, seed_of
+from neuron_po.learner.scoring import Line
 from neuron_po.model.weights.adapter import save_adapter
 from neuron_po.objectives.answers import Answers
 from neuron_po.runs.history import averages
@@ -67,6 +71,7 @@ class Learner:
         self.state = self.engine.load(model.adapter)
         self._minibatches = 0
         """Since the last update. Each has dropout masks of its own."""
+        self._samplings = 0
         self._observed: list[tuple[np.ndarray, np.ndarray]] = []
         self._is_closed = False
 
@@ -75,7 +80,7 @@ class Learner:
 
     def __exit__(self, *error: Any) -> None:
         self._is_closed = True
-        for name in ("engine", "passes", "state", "reference"):
+        for name in ("engine", "passes", "state", "reference", "_completer"):
             vars(self).pop(name, None)
         self.device.unload()
         self._stack.__exit__(*error)
@@ -121,6 +126,20 @@ class Learner:
         scoring.require_finite(lines)
         return lines
 
+    def sample(self, prompts: Any, *, seed: int | None = None, logprobs: bool = False, **rollout: Any) -> list[Line]:
+        """As `neuron_po.generate`, under the adapter as it is now. The keywords are those of the job's `rollout`.
+
+        Without a `seed`, each call draws other answers.
+        """
+        settings = rollout_of(self.job, rollout)
+        seed = seed_of(self.job.train.seed, self._samplings) if seed is None else seed
+        self._samplings += 1
+        with self._call() as scratch:
+            source = DataSource.of(as_prompt_records(prompts), "prompts", scratch)
+            listed = list(self.model.prompts(source))
+            groups = self.answer(listed, settings, seed)
+        return [answered(prompt, group, logprobs) for prompt, group in zip(listed, groups, strict=True)]
+
     def save(self, folder: PathLike) -> Path:
         """Write the adapter as PEFT does."""
         with self._call():
@@ -145,6 +164,32 @@ class Learner:
         return on_first_rank(import_loss(function), self.ranks) if function else None
 
     # The same verbs over token ids, which the shipped loop calls.
+
+    def complete(
+        self,
+        prompts: Sequence[Sequence[int]],
+        seeds: Sequence[int],
+        rollout: Rollout,
+        state: AdapterState | None = None,
+        continues_text: Sequence[bool] | None = None,
+    ) -> list[Completion]:
+        """One answer to each prompt, from `state` or else from the adapter as it is now."""
+        return self._completer.complete(state or self.state, prompts, seeds, rollout, continues_text)
+
+    def answer(
+        self, prompts: Sequence[Prompt], rollout: Rollout, seed: int, state: AdapterState | None = None
+    ) -> list[list[Completion]]:
+        """`rollout.n` answers to each prompt, or none to one that fills the model's positions."""
+        asked = [(prompt, place) for prompt in prompts for place in range(rollout.n)]
+        seeds = [seed_of(seed, prompt.row, place) for prompt, place in asked]
+        is_plain = [prompt.messages is None for prompt, _ in asked]
+        found = self.complete([prompt.ids for prompt, _ in asked], seeds, rollout, state, is_plain)
+        groups = (found[start : start + rollout.n] for start in range(0, len(found), rollout.n))
+        return [[one for one in group if one.token_ids] for group in groups]
+
+    @cached_property
+    def _completer(self) -> Completer:
+        return Completer(self.model, self.engine, self.ranks)
 
     def observe(self, batch: Minibatch) -> None:
         """Where the data is not known beforehand, classes are balanced by the examples so far."""

@@ -45,7 +45,9 @@ class Minibatch:
     @classmethod
     def of_all(cls, examples: Examples) -> "Minibatch":
         """As one step, in their own order."""
-        one_step = examples.job.train.model_copy(update={"batch_size": len(examples.train), "shuffle": False})
+        one_step = examples.job.train.model_copy(
+            update={"batch_size": len(examples.train), "batch_tokens": None, "shuffle": False}
+        )
         examples.job = examples.job.model_copy(update={"train": one_step})
         return cls.of(examples, [Schedule(examples)[0]])
 

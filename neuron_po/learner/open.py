@@ -1,7 +1,7 @@
 """The one way to open a model: from a job, a run, a checkpoint or an adapter's folder."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import Examples, load_examples
+from neuron_po.data.prompts import Prompt, read_prompts
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.errors import Refused
 from neuron_po.files import digest_files, read_json
@@ -76,7 +76,8 @@ class Model:
     @cached_property
     def setup(self) -> Setup:
         """Its backend, layout and batch format on this machine. Refused if it does not fit."""
-        setup = prepare(self._local_job(weights=False), self.constants, renderer=self._own_renderer)
+        renderer, model_spec = vars(self).get("_described", (self._own_renderer, None))
+        setup = prepare(self._local_job(weights=False), self.constants, renderer=renderer, model_spec=model_spec)
         if self.run:
             # New data is cut to this job's rows, which may be longer than the run's.
             setup.kept = replace(setup.kept, row=setup.format.example_tokens)
@@ -134,12 +135,17 @@ class Model:
 
     def read(self, source: DataSource, each_answer: bool = False, cache: bool = True) -> Examples:
         """All of a source's examples, in `train`, with the tokens that training would give them."""
-        limits = LengthLimits.of(
-            self.job, self.setup.kept.row, self.model_spec.longest_sequence, self.setup.format.kind
-        )
+        job, limits = self.job_reading(source), self.setup.limits
         return load_examples(
-            self.job_reading(source), self.renderer, limits, source.reader, each_answer=each_answer, cache=cache
+            job, self.renderer, limits, source.reader, each_answer=each_answer, cache=cache, prompts_only=False
         )
+
+    def prompts(self, source: DataSource) -> Iterator[Prompt]:
+        """A source's prompts, with the tokens that training would give them."""
+        for prompt in read_prompts(self.job_reading(source), self.renderer, source.reader):
+            if not prompt.ids:
+                raise Refused(f"{source.key}: record {prompt.row} has no prompt, so there is nothing to answer.")
+            yield prompt
 
     def require_trained_head(self) -> None:
         """A new reward head gives random numbers."""

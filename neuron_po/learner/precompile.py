@@ -6,6 +6,7 @@ from neuron_po import console
 from neuron_po.cache import sharing
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
+from neuron_po.engine.sampler import warm_up
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.learner.graphs import Graphs
@@ -22,7 +23,7 @@ def fill_cache(job: Job, ranks: Ranks, push: bool = False) -> dict[str, Any]:
     if not graphs.hit:
         with graphs.device(extracting=True) as backend:
             for model_spec in filter(None, (setup.reference, setup.model_spec)):
-                Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None).warm_up()
+                warm_up(Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None))
             graphs.settle()
     if push and job.cache_remote and graphs.key and ranks.leads:
         sharing.push(graphs.registry, job.cache_remote, graphs.key)

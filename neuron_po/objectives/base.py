@@ -73,6 +73,9 @@ class Objective:
     combines_losses: ClassVar[bool] = False
     is_reward_model: ClassVar[bool] = False
     """True for a model whose head gives one number, read at an answer's last token."""
+    needs_reward: ClassVar[bool] = False
+    """True if it trains only on the model's own answers."""
+    scores_at_sampling_temperature: ClassVar[bool] = False
     remedy_for_falling_logps: ClassVar[str] = ""
     remedy_for_length_bias: ClassVar[str] = ""
 

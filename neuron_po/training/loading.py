@@ -3,6 +3,7 @@
 from neuron_po import console
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.signals import StopRequest
+from neuron_po.engine.sampler import warm_up
 from neuron_po.errors import Interrupted
 from neuron_po.learner.device import Device
 from neuron_po.learner.learner import Learner
@@ -34,7 +35,7 @@ def load_learner(
             learner = Learner.on(which, device, trains=which is model)
         if model.setup.choice.compiles and not is_loaded:
             with timing(history, "compile"):
-                learner.engine.warm_up()
+                warm_up(learner.engine)
         stop.deferred = True
         return learner
 

@@ -20,6 +20,7 @@ from neuron_po.runs.folder import RunFolder
 from neuron_po.runs.history import History, averages
 from neuron_po.runs.view import without_tied_accuracy
 from neuron_po.training.callbacks import Kind, Listener
+from neuron_po.training.insights import note_samples
 from neuron_po.training.steps import Steps
 
 OnLog = Callable[[dict[str, Any]], None]
@@ -29,8 +30,6 @@ class Outputs(Protocol):
     """Where the first rank writes."""
 
     folder: RunFolder
-
-    def note_evaluation(self, history: History, outcome: Outcome, adapter: Tensor) -> None: ...
 
     def save_checkpoint(self, checkpoint: Checkpoint, with_report: bool) -> None: ...
 
@@ -156,8 +155,9 @@ class Loop:
         if history.best_loss is None or outcome.loss < history.best_loss:
             history.best_step, history.best_loss, history.evaluations_since_best = history.step, outcome.loss, 0
             self.best = self.learner.state.weights.cpu() if self.settings.load_best_model_at_end else None
-        if self.ranks.leads:
-            self.outputs.note_evaluation(history, outcome, self.learner.state.weights)
+        self.steps.note_evaluation(history, outcome)
+        if self.settings.generate_during_eval:
+            note_samples(history, self.learner, self.examples)
 
     def _log(self, kind: Kind, values: dict[str, float]) -> None:
         entry = values | {"epoch": self.schedule.epoch(self.history.step), "step": self.history.step}

@@ -13,6 +13,8 @@ from neuron_po.job.train import Train
 from neuron_po.learner.gradients import NotFinite
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.minibatch import Minibatch
+from neuron_po.runs.history import History
+from neuron_po.training.insights import note_worst
 from neuron_po.training.reference import MovingReference, ReferenceScores
 
 RECORDS_LISTED = 64
@@ -69,6 +71,9 @@ class Steps:
             self._add_reference(batch, steps[first : first + size], self.schedule.steps + first)
             outcomes.append(self.learner.evaluate(batch, self.own_loss))
         return Outcome.joined(outcomes)
+
+    def note_evaluation(self, history: History, outcome: Outcome) -> None:
+        note_worst(history, self.learner, self.schedule.examples, outcome)
 
     def _pack(self, number: int) -> Minibatch:
         batch = Minibatch.of(self.schedule.examples, [self.schedule[number]])

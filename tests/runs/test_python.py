@@ -50,7 +50,8 @@ def test_sample_asks_as_training_did(job, monkeypatch):
     chats = [row | {"prompt": [user(row["prompt"])]} for row in tiny.rows(count=2)]
     made = job(dataset__train=chats, dataset__system="be good", shape=[1, 128])
     asked = []
-    monkeypatch.setattr("neuron_po.generation.before_after.answer", lambda *given: asked.append(given[-2]) or [""])
+    complete = neuron_po.Learner.complete
+    monkeypatch.setattr(neuron_po.Learner, "complete", lambda *given: asked.append(given[1]) or complete(*given))
     neuron_po.sample(neuron_po.train(made), chats[0]["prompt"][0]["content"])
     assert asked[0] == [ids_of(made)[0][0]]
 

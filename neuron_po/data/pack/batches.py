@@ -62,6 +62,8 @@ class Chain:
     """The slots that each example has."""
     is_long: bool = False
     """Whether its examples are longer than a row, so that the host must take their losses."""
+    temperature: float = 1.0
+    """What its logits are divided by."""
 
 
 def build_chain(

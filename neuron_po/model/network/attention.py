@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from neuron_po.backends.eager import Backend
+from neuron_po.model.network.decoding import Decoding
 from neuron_po.model.network.earlier_rows import AttentionSettings, RowContext, attend_across_rows, grouped
 from neuron_po.model.network.masks import tree_mask
 
@@ -84,7 +85,7 @@ def forest_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    forest: Forest,
+    forest: Forest | Decoding,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -96,8 +97,14 @@ def forest_attention(
     if attention_mask is not None:
         raise ValueError("the model makes a mask of its own")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    settings, context = AttentionSettings(scale, sliding_window, softcap, dropout, forest.backend), forest.context
-    place = context.layout.place_of(module, key, value) if context else 0
+    settings = AttentionSettings(scale, sliding_window, softcap, dropout, forest.backend)
+    if isinstance(forest, Decoding):
+        output, scores = forest.attend(query, key, value, settings)
+        if s_aux is not None:
+            output = _beside_sinks(output, scores.float().logsumexp(-1, keepdim=True), s_aux)
+        return output.transpose(1, 2).contiguous(), None
+    context = forest.context
+    place = context.place_of(module, key, value) if context else 0
     if context and context.earlier:
         earlier = [tensor for row in context.earlier for tensor in row[place : place + 2]]
         tokens = [forest.tokens, *context.earlier_tokens]

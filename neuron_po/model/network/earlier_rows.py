@@ -1,6 +1,5 @@
 """Attention for an example that spans rows: a row also sees the keys and values of the rows before it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,19 +16,15 @@ class KeyValueLayout:
     """Where each attention layer's keys and values lie in a row's flat buffer. The first forward pass shows it."""
 
     def __init__(self) -> None:
-        self.layers: dict[nn.Module, int] = {}
+        self.layers: list[nn.Module] = []
         self.shapes: list[torch.Size] = []
-
-    def place_of(self, module: nn.Module, key: Tensor, value: Tensor) -> int:
-        """Of the layer's keys; its values come next."""
-        if module not in self.layers:
-            self.layers[module] = len(self.shapes)
-            self.shapes += [key.shape, value.shape]
-        return self.layers[module]
+        """Each [rows, heads, tokens, width]: a layer's keys, and then its values."""
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([math.prod(shape) for shape in self.shapes])
-        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+        """For a row of any length."""
+        widths = [rows * heads * width for rows, heads, _, width in self.shapes]
+        pieces = flat.split([width * (len(flat) // sum(widths)) for width in widths])
+        return [piece.view(*shape[:2], -1, shape[3]) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
 
 @dataclass
@@ -45,13 +40,24 @@ class RowContext:
     own: list[Tensor] = field(default_factory=list)
     """Otherwise: this row's keys and values, as the layers make them."""
 
+    def place_of(self, module: nn.Module, key: Tensor, value: Tensor) -> int:
+        """Of the layer's keys; its values come next."""
+        layout = self.layout
+        if self.gradient is None:
+            if len(self.own) == len(layout.shapes):
+                layout.layers.append(module)
+                layout.shapes += [key.shape, value.shape]
+            return len(self.own)
+        # With gradient checkpointing, a backward pass meets the layers in another order.
+        if layout.layers.count(module) > 1:
+            raise Refused("shape: this model attends twice in one layer, so its examples must fit one row. Raise it.")
+        return 2 * layout.layers.index(module)
+
     def leave(self, place: int, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
         """Keep a layer's keys and values, or tie their gradient to its `output`, which is returned."""
         if self.gradient is not None:
             grad_key, grad_value = self.gradient[place : place + 2]
             return attach_loss(output, (key.float() * grad_key).sum() + (value.float() * grad_value).sum())
-        if place != len(self.own):
-            raise Refused("context: this model attends twice in one layer, so its examples must fit one row.")
         self.own += [key, value]
         return output
 

@@ -10,12 +10,11 @@ from neuron_po.data.pack.batches import Tokens
 from neuron_po.model.describe import families
 from neuron_po.model.describe.model_spec import REWARD_HEAD, rows_name
 from neuron_po.model.network.attention import Blocks, Forest
+from neuron_po.model.network.decoding import Decoding
 from neuron_po.model.network.earlier_rows import RowContext
-from neuron_po.model.network.heads import HEAD_COLUMNS, reward_head
+from neuron_po.model.network.heads import reward_head
 from neuron_po.model.network.network import Network
 from neuron_po.model.network.routing import Routing
-
-__all__ = ["HEAD_COLUMNS", "DeviceBatch", "token_values"]
 
 
 class DeviceBatch(NamedTuple):
@@ -28,6 +27,7 @@ class DeviceBatch(NamedTuple):
     block_keys: Tensor | None = None
     block_sizes: Tensor | None = None
     """On the host."""
+    inverse_temperature: Tensor | None = None
 
 
 def token_values(
@@ -42,7 +42,7 @@ def token_values(
     model_spec = network.model_spec
     network.routers.routing = routing
     if model_spec.packing_mode.rows == "trees":
-        hidden = _through_trees(network, batch, context)
+        hidden = through_trees(network, batch, context)
     else:
         hidden = _through_stock_model(network, batch, routing)
     hidden, targets = hidden.flatten(0, 1), Tokens(*batch.tokens).target.flatten()
@@ -50,10 +50,22 @@ def token_values(
         hidden, targets = hidden.index_select(0, batch.scored), targets.index_select(0, batch.scored)
     if model_spec.reward:
         return reward_head(hidden, adapter[REWARD_HEAD], network.backend)
-    return network.head(hidden, targets, adapter.get(rows_name(model_spec.tables[-1])), collision)
+    rows = adapter.get(rows_name(model_spec.tables[-1]))
+    return network.head(hidden, targets, rows, collision, batch.inverse_temperature)
 
 
-def _through_trees(network: Network, batch: DeviceBatch, context: RowContext | None) -> Tensor:
+def next_logits(network: Network, adapter: dict[str, Tensor], decoding: Decoding) -> Tensor:
+    """[slots, this rank's columns]. The slots' tokens pass through the model as one row."""
+    slots = decoding.slots
+    hidden = network.head_input(input_ids=slots.ids[None], position_ids=slots.position[None], forest=decoding)
+    return all_logits(network, adapter, hidden[0])
+
+
+def all_logits(network: Network, adapter: dict[str, Tensor], hidden: Tensor) -> Tensor:
+    return network.head.all_logits(hidden, adapter.get(rows_name(network.model_spec.tables[-1])))
+
+
+def through_trees(network: Network, batch: DeviceBatch, context: RowContext | None) -> Tensor:
     model_spec, tokens = network.model_spec, Tokens(*batch.tokens)
     if batch.block_sizes is not None:
         blocks = Blocks(batch.block_keys, batch.block_sizes.tolist())

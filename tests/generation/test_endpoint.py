@@ -43,7 +43,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         assert self.path == "/v1/models"
-        self.send(200, {"object": "list", "data": [{"id": name} for name in self.server.models]})
+        self.send(
+            200,
+            {
+                "object": "list",
+                "data": [{"id": name, "max_model_len": self.server.length} for name in self.server.models],
+            },
+        )
 
     def do_POST(self):
         assert self.path == "/v1/completions"
@@ -76,6 +82,7 @@ def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "testing")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.extra = f"http://127.0.0.1:{server.server_port}", ["tuned"], {}
+        server.length = None
         server.lock, server.release, server.held = threading.Lock(), threading.Event(), ()
         server.requests, server.tries, server.open, server.most_open = [], Counter(), 0, 0
         server.fault = lambda number, tries: FAULTS[number % len(FAULTS)] if tries == 1 else None
@@ -104,14 +111,28 @@ def test_no_row_is_lost_or_doubled_by_faults_or_a_kill(trained, server):
     assert {request["prompt"] for request in server.requests} == {row["prompt"] for row in ROWS[9:]}
 
 
-def test_the_request_holds_the_runs_template_and_stop_ids(zoo, job, server, capsys):
-    server.extra = {"usage": {"prompt_tokens": 999}}
+def test_the_request_holds_the_runs_template_and_stop_ids(zoo, job, server):
     generate(job(dataset__chat_template="model"), server, ROWS[7:8], temperature=0.5, max_new_tokens=9)
     (request,) = server.requests
     assert request["prompt"] == "<|im_start|>user\n7 why<|im_end|>\n<|im_start|>assistant\n"
     assert request["stop_token_ids"] == [plain.tokenizer_of(zoo.model()).eos_token_id]
-    assert [request[key] for key in ("model", "temperature", "max_tokens")] == ["tuned", 0.5, 9]
-    assert "reads row 0 as 999 tokens" in capsys.readouterr().err
+    assert [request[key] for key in ("model", "temperature", "max_tokens", "min_p")] == ["tuned", 0.5, 9, 0]
+    server.extra = {"usage": {"prompt_tokens": 999}}
+    with pytest.raises(RunFailed, match="reads record 0 as 999 tokens"):
+        generate(job(), server, ROWS[7:8])
+
+
+def test_an_answer_is_capped_by_the_length_that_the_server_lists(zoo, job, server):
+    server.length = 20
+    generate(job(), server, ROWS[7:8])
+    assert server.requests[0]["max_tokens"] == 20 - len(plain.tokenizer_of(zoo.model())("7 why").input_ids)
+
+
+def test_a_server_that_stalls_is_given_up_on_aloud(job, server, capsys):
+    server.held = [7]
+    with pytest.raises(RunFailed, match="timed out"):
+        generate(job(), server, ROWS[7:8], timeout=0.2, retries=1)
+    assert "Trying again (1)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -119,7 +140,7 @@ def test_the_request_holds_the_runs_template_and_stop_ids(zoo, job, server, caps
 )
 def test_a_row_that_keeps_failing_stops_the_command_and_keeps_the_rows_before(job, server, fault, words):
     server.fault = lambda number, _: fault if number == 5 else None
-    with pytest.raises(RunFailed, match=f"{words} row 5"):
+    with pytest.raises(RunFailed, match=f"{words} record 5"):
         generate(job(), server, output="out.jsonl", retries=2)
     assert read_rows("out.jsonl") == EXPECTED[:5] and server.tries[5] == (1 if fault == "400" else 3)
 

@@ -1,0 +1,1 @@
+from tests.evaluation.conftest import trained  # noqa: F401
