@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 
 from neuron_po import console
-from neuron_po.data import mistakes
+from neuron_po.data import checks
 from neuron_po.data.examples import Examples
 from neuron_po.data.schedule import Schedule
 from neuron_po.errors import Refused
@@ -99,7 +99,7 @@ def require_trained_rows(setup: Setup, examples: Examples, weights: Weights) -> 
 def warnings(setup: Setup, examples: Examples) -> list[str]:
     """Advice, costs, and settings that go unused."""
     job = setup.job
-    found = mistakes.warnings(examples, can_chain_rows=not setup.cannot_chain_rows)
+    found = checks.warnings(examples, can_chain_rows=not setup.cannot_chain_rows)
     found += job.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
     if job.loss.loss_weights not in (None, [1]) and not job.objective.combines_losses:
         found.append(f"loss.loss_weights has no effect on the {job.losses[0]} loss.")

@@ -159,7 +159,7 @@ def describe_model(job: Job, today: str, renderer: Renderer | None = None) -> tu
     config = load_config(job.model)
     adapter = adapter_folder(job.adapter) if job.adapter else None
     renderer = renderer or load_renderer(job, tokenizer_source(job.model, adapter), today)
-    renderer = replace(renderer, for_encoder=config.is_encoder_decoder)
+    renderer = renderer.for_model(job, config)
     reward = job.objective.is_reward_model
     model_spec = ModelSpec(job.model, config, adapter, job.lora, renderer, reward, job.quantization)
     return renderer, with_packing_mode(model_spec)

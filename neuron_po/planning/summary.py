@@ -6,7 +6,7 @@ from typing import Any
 from neuron_po import console
 from neuron_po.cache.key import key_of
 from neuron_po.cache.registry import Registry
-from neuron_po.data import inspection
+from neuron_po.data import checks
 from neuron_po.data.schedule import Schedule
 from neuron_po.job import Job
 from neuron_po.model.weights.weights import Weights
@@ -33,7 +33,7 @@ def plan(job: Job, train_dataset: Any = None, eval_dataset: Any = None, show: in
             "cached": cached,
             "cache": f"hit, {key}" if cached else f"miss, {key}: {registry.why_missed(record)}",
         }
-    shown = [inspection.show(examples, number, setup.renderer.tokenizer) for number in examples.train[:show]]
+    shown = [checks.show(examples, number, setup.renderer.tokenizer) for number in examples.train[:show]]
     return (
         describe_run(setup)
         | describe_data(setup, schedule)
@@ -69,7 +69,7 @@ def describe_data(setup: Setup, schedule: Schedule) -> dict[str, Any]:
     setup = setup.with_room_for(examples)
     job = setup.job
     fill = measure_fill(setup, first_steps(schedule))
-    return inspection.summary(examples) | {
+    return checks.summary(examples) | {
         "template": setup.renderer.name,
         "shape": list(job.shape),
         "batch_size": schedule.settings.batch_size,
