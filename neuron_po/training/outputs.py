@@ -12,16 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from neuron_po import console
-from neuron_po.data.examples import unmarked
 from neuron_po.data.saved import save_examples
 from neuron_po.data.schedule import Schedule
-from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Refused
 from neuron_po.exporting.files import require_exportable, save_tokenizer
 from neuron_po.exporting.merging import merged_dtype
 from neuron_po.exporting.packages import Export
 from neuron_po.files import FORMAT_VERSION, files_under, write_json
-from neuron_po.generation.sampling import answer
 from neuron_po.job import Job
 from neuron_po.job.loading import dump_job
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
@@ -45,8 +42,6 @@ from neuron_po.runs.history import History
 from neuron_po.runs.record import RunRecord
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE, RunView
 from neuron_po.training.reference import write_scores
-
-WORST_SHOWN, SAMPLES_LOGGED, SAMPLE_TOKENS, SHOWN_TOKENS = 5, 3, 48, 200
 
 
 def write_job(job: Job, precision: str, folder: Path) -> None:
@@ -124,41 +119,6 @@ class Outputs:
             (scratch / ROLLOUTS).mkdir()
             lines = "".join(json.dumps(group) + "\n" for group in groups)
             (scratch / ROLLOUTS / f"step-{step}.jsonl").write_text(lines, encoding="utf-8")
-
-    def note_evaluation(self, history: History, outcome: Outcome, adapter: Tensor) -> None:
-        examples, decode = self.schedule.examples, self.setup.renderer.tokenizer.decode
-        worst = []
-        for place in np.argsort(outcome.margins, kind="stable")[:WORST_SHOWN]:
-            number = examples.eval[place]
-            example = examples[number]
-            answers = [decode(unmarked(ids)[:SHOWN_TOKENS]) for ids in example.answers]
-            about = {
-                "row": int(examples.rows[number]),
-                "margin": float(outcome.margins[place]),
-                "value": examples.values[number],
-            }
-            worst.append(about | {"prompt": decode(example.prompt[-SHOWN_TOKENS:]), "answers": answers})
-        history.insights["worst"] = worst
-        longer = outcome.tokens[:, 0] - outcome.tokens[:, -1]
-        varies = longer.std() > 0 and outcome.margins.std() > 0
-        history.insights["length_correlation"] = float(np.corrcoef(longer, outcome.margins)[0, 1]) if varies else None
-        if self.job.train.generate_during_eval:
-            questions = [
-                ids.tolist() for number in examples.eval[:SAMPLES_LOGGED] if len(ids := examples[number].prompt)
-            ]
-            texts = answer(
-                self.model_spec,
-                self.setup.renderer,
-                self.weights,
-                adapter.cpu(),
-                self.setup.choice.precision,
-                questions,
-                SAMPLE_TOKENS,
-            )
-            for prompt, text in zip(questions, texts, strict=True):
-                sample = {"step": history.step, "prompt": decode(prompt[-SHOWN_TOKENS:]), "answer": text}
-                history.insights.setdefault("samples", []).append(sample)
-                console.say(f"Sample at step {history.step}: {sample['prompt'][-80:]!r} -> {text!r}")
 
     def _write_state(self, scratch: Path, history: History, finished: bool) -> RunView:
         state = history.trainer_state(self.schedule, self.parameters, finished)
