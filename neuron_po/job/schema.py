@@ -157,7 +157,7 @@ class Job(Section):
         if self.reward and self.rollout is None:
             self.__dict__["rollout"] = Rollout()
         objective = self.objective
-        self.train._fill("learning_rate", getattr(objective, "default_learning_rate", 5e-5))
+        self.train._fill("learning_rate", objective.default_learning_rate)
         self.train.check_floor()
         self._check_sampling(objective)
         check_loss(self.loss, objective, self.type)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_po import console
+from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.formats.parser import RecordParser
 from neuron_po.data.formats.rankings import listed_column
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.values import decoded
 from neuron_po.data.sources.raw import BadRecord, column_key
+from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.encoding import skip_or_refuse
 from neuron_po.data.tokenize.prompt_record import prompt_record
 from neuron_po.distributed.ranks import Ranks
@@ -117,8 +119,13 @@ def _require_same_scores(reward: Reward, answered: Iterator[Answered], earlier: 
 
 def _answered(given: DataSource, job: Job, skipped: list[str]) -> Iterator[Answered]:
     """The message for each record that is left out is added to `skipped`."""
+    for source, reader in given.reader.per_source():
+        yield from _answered_in(reader, job.model_copy(update={"dataset": job.dataset.for_source(source)}), skipped)
+
+
+def _answered_in(reader: Reader, job: Job, skipped: list[str]) -> Iterator[Answered]:
     parser = RecordParser(job, Transcripts(), has_template=True, as_chat=False)
-    for raw in given.rows(job):
+    for raw in reader.records(known_columns(job.dataset)):
         if raw.is_empty:
             skipped.append(f"{raw.where} is empty")
             continue
