@@ -12,8 +12,10 @@ from neuron_po.data.formats.turns import ASSISTANT, USER, Turn, weigh
 from neuron_po.data.formats.values import as_label, as_yaml, decoded, flag_of, number_of, spelling, thumb_of, word_of
 from neuron_po.data.sources.raw import BadRecord, column_key, is_blank
 
-_TURNS = {"message", "msg", "turn", "rated", "response", "reply"}
+_TURNS = {"message", "msg", "turn", "rated", "response", "reply", "target", "feedback", "vote", "rating"}
 _OTHER_TURNS = {"parent", "current", "last", "first", "root", "previous", "user", "num", "n", "total", "max"}
+_TURN_IDS = (("message", "id"), ("turn", "id"))
+_MARKERS = {"rated", "flagged", "disliked", "downvoted", "upvoted", "target", "selected"}
 _POSITIONS = {"index", "idx", "position", "pos", "number", "no", "turn"}
 
 
@@ -48,22 +50,22 @@ def is_trained(columns: Columns) -> bool:
     return all(flags)
 
 
-def apply_masks(columns: Columns, chats: list[list[Turn]]) -> None:
-    """A mask has a flag for each turn, or for each of the assistant's. `chats` are the turns of each answer."""
+def apply_masks(columns: Columns, chat: list[Turn]) -> None:
+    """A mask has a flag for each turn, or for each of the assistant's."""
     for role, name in _flag_columns(columns):
         if not isinstance(items := decoded(columns.get(name)), list):
             continue
         flags = [None if item is None else _as_trained(item, role) for item in items]
-        covered = [masked_turns(chat, len(flags)) for chat in chats]
+        covered = masked_turns(chat, len(flags))
         origin = columns.origin(name)
-        if not all(covered):
+        if not covered:
             if False in flags:
                 problem = f"has {len(flags)} flags, and needs one for each turn, or for each of the assistant's"
                 columns.notes.refuse(origin.column, problem)
             continue
         columns.read(role, lambda *_: None, name)
         scores_others = False in flags  # A mask of ones leaves everything as it is.
-        for turn, place in (pair for pairs in covered for pair in pairs):
+        for turn, place in covered:
             turn.keys = {key: item for key, item in turn.keys.items() if not name.endswith(f".{column_key(key)}")}
             if flags[place] is not None and (turn.role == ASSISTANT or (scores_others and role == "train")):
                 weigh(turn, float(bool(flags[place])), f"{origin.column}.{turn.role}", origin)
@@ -147,15 +149,17 @@ def _marked_turn(columns: Columns, chat: list[Turn]) -> int | None:
     for name, value in spare:
         if meanings.says(name, _TURNS) and meanings.ends_in(name, _POSITIONS):
             _require_last(columns, name, number_of(value), chat, answers)
+        elif meanings.name_words(name) in _TURN_IDS and any(_is_own_id(str(key)) for key in chat[-1].keys):
+            columns.notes.refuse(name, "is the id of no assistant turn, so the vote may be for another answer")
     return None
 
 
 def _is_vote(key: str, value: Any) -> bool:
     if isinstance(value, dict):
         return any(_is_vote(str(name), item) or _is_vote(key, item) for name, item in value.items())
-    is_named = meanings.says(key, {*meanings.VOTES, "rated", "flagged", "score", "disliked", "downvoted", "upvoted"})
-    is_unmarked = value is False and meanings.says(key, {"rated", "flagged", "disliked", "downvoted", "upvoted"})
-    return is_named and not is_unmarked and (flag_of(value) is not None or number_of(value) is not None)
+    if meanings.says(key, _MARKERS):
+        return flag_of(value) is True
+    return meanings.says(key, {*meanings.VOTES, "score"}) and not is_blank(value)
 
 
 def _require_last(columns: Columns, name: str, number: float | None, chat: list[Turn], answers: list[int]) -> None:
@@ -175,17 +179,27 @@ def read_label(columns: Columns) -> bool:
     data = columns.data
     name = columns.find("label") or _vote_column(columns)
     if name:
-        return columns.read("label", lambda value, _: as_label(value, data.labels, not data.literal), name)
+        return columns.read(
+            "label", lambda value, _: as_label(_own_vote(value, name), data.labels, not data.literal), name
+        )
     score = columns.find("score")
     if score and number_of(columns.get(score)) is not None and not data.labels:
         raise columns.missing("label", f"To make labels of {score!r}, set dataset.threshold to the lowest good score")
     likely = [name for name, value in columns.spare_values() if _says_a_vote(name) and word_of(value)]
+    turns = columns.conversation if "messages" in columns.used else []
+    likely += [f"{turn.column}.{key}" for turn in turns for key in turn.keys if _says_a_vote(str(key))]
     raise columns.missing("label", f"If another column holds it, {label_settings(columns, [*likely, 'NAME'][0])}")
+
+
+def _own_vote(value: Any, name: str) -> Any:
+    """A path into turns gives a value for each, of which the rated turn alone has one."""
+    votes = [item for item in value if item is not None] if isinstance(value, list) and "." in name else []
+    return votes[0] if len(votes) == 1 else value
 
 
 def label_settings(columns: Columns, name: str) -> str:
     roles = columns.setting({"label": name}, without=("score",))
-    value = columns.get(column_key(name))
+    value = _own_vote(columns.get(column_key(name)), name)
     if spelling(value) in ("true", "false", "0", "1") or thumb_of(value) is not None or columns.data.labels:
         return f"set {roles}"
     listing = f", which list values such as {as_yaml(value)}" if word_of(value) else ""

@@ -4,35 +4,39 @@ A name may be a dotted path, of which the last step counts.
 """
 
 import re
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
-from neuron_po.data.formats.values import decoded, flag_of, number_of
+from neuron_po.data.formats.values import decoded, flag_of, number_of, word_of
 from neuron_po.data.sources.arrow import BINARY
 from neuron_po.data.sources.raw import is_blank
 
 DECIDES = {"winner", "won", "wins", "better", "safer", "preferred"}
-PICKS = {*DECIDES, "best", "chosen", "selected", "picked", "pick", "choice", "preference", "verdict", "vote"}
+PICKS = {*DECIDES, "best", "chosen", "selected", "picked", "pick", "choice", "preference", "pref", "verdict", "vote"}
 VOTES = {
     *("label", "rating", "vote", "feedback", "thumb", "thumbs", "like", "liked", "reaction", "annotation", "verdict"),
     *("desirable", "helpful", "good", "correct", "accepted", "passed", "success", "kto"),
 }
 QUESTIONS = {"prompt", "instruction", "instructions", "question", "query", "input", "inputs", "problem", "request"}
-SYSTEM_PROMPTS = {"system", "sys", "persona", "preamble"}
+SYSTEM_PROMPTS = {"system", "sys", "persona", "preamble", "developer"}
 PASSAGES = {
     *("context", "contexts", "passage", "passages", "document", "documents", "doc", "docs", "article", "paragraph"),
     *("paragraphs", "background", "evidence", "schema", "table", "options", "choices", "story", "knowledge", "history"),
-    *("chunks", "snippets", "premise", "scenario", "attachment", "attachments", "retrieved"),
+    *("chunks", "snippets", "premise", "scenario", "attachment", "attachments", "retrieved", "excerpt", "body"),
 }
+_SOURCE_TEXTS = (("source", "text"), ("reference", "text"))
 ANSWERS = {
     *("answer", "answers", "response", "responses", "output", "outputs", "completion", "chosen", "rejected", "reply"),
     *("solution", "target", "reference", "truth", "gold", "generation"),
 }
 _REASONING = {"reasoning", "thinking", "think", "thought", "thoughts", "cot", "scratchpad"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "auto", "on", "off", "enabled", "disabled")
 # What people and programs say about a record.
 _NOTES = {
     *("note", "notes", "comment", "comments", "explanation", "critique", "feedback", "reason", "rationale", "rubric"),
     *("judge", "judgment", "annotator", "rater", "reviewer", "grader", "eval", "evaluation"),
+    *("remark", "remarks", "memo", "justification", "why"),
 }
 # Another version of one of its texts.
 _VERSIONS = {"original", "orig", "raw", "old", "translated", "rewritten", "seed", "template", "title", "description"}
@@ -46,12 +50,13 @@ _DESCRIBES = {
 
 _MEDIA = {
     *("image", "images", "img", "imgs", "picture", "pictures", "photo", "photos", "screenshot", "screenshots"),
-    *("audio", "audios", "video", "videos", "pixel"),
+    *("audio", "audios", "video", "videos", "pixel", "pic", "media"),
 }
 _HOLDERS = {"url", "urls", "uri", "path", "paths", "file", "files", "filename", "bytes", "data", "base", "values"}
 _DECORATION = {"avatar", "profile", "thumbnail", "icon", "logo"}
 _MEDIA_FILE = re.compile(
-    r"data:(image|audio|video)/|\S+\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|webm)(\?\S*)?$", re.I
+    r"data:(image|audio|video)/|iVBORw0KGgo|/9j/4"  # A data URL, or a PNG or JPEG in base64
+    r"|(?i:\S+\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|webm)(\?\S*)?$)"
 )
 
 _MASKS = {"mask", "masks", "loss", "train", "trainable", "training", "trained", "learn", "supervise", "supervised"}
@@ -68,16 +73,28 @@ _FILLERS = {
 }
 _NOT_ABOUT_ANSWERS = {"input", "inputs", "prompt", "eos", "attention"}
 _WEIGHTS = {"weight", "weights", "wt", "w", "importance"}
+_FACTORS = {"scale", "factor", "multiplier", "coef", "coefficient"}
 _ANSWERS_BY_NUMBER = {"id", "idx", "index", "response", "answer", "output", "completion", "option", "side", "model"}
 _AMOUNTS = {"score", "rating", "reward", "strength", "margin", "confidence", "prob", "rate", "count", "length", "votes"}
+_MISTYPED = ("system", "context", "history", "prompt", "weight", "reasoning", "thinking", "winner")
+_INSTRUCTION = re.compile(r"\s*(you are|you're|act as) (an?|the) ", re.IGNORECASE)
+SOME_TURNS = {"last", "turns", "history", "previous", "indices"}
 IGNORED_LABEL = -100
 PROSE_WORDS, PROSE_CHARACTERS, VALUES_SEARCHED = 3, 8, 50
 
 
 @lru_cache(4096)
 def name_words(name: str) -> tuple[str, ...]:
-    """In snake or camel case."""
-    return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.rpartition(".")[2]))
+    """In snake or camel case, with slips of the finger mended."""
+    words = re.findall(r"CoT|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.rpartition(".")[2])
+    return tuple(next((meant for meant in _MISTYPED if _is_slip(word, meant)), word) for word in map(str.lower, words))
+
+
+def _is_slip(word: str, meant: str) -> bool:
+    """Letters swapped, or one more or fewer."""
+    difference = Counter(word)
+    difference.subtract(meant)
+    return word[0] == meant[0] and sum(map(abs, difference.values())) <= 1
 
 
 def says(name: str, words: set[str]) -> bool:
@@ -90,7 +107,11 @@ def ends_in(name: str, words: set[str]) -> bool:
 
 def is_remark(name: str) -> bool:
     """An id, a date, a note or the like."""
-    return ends_in(name, _DESCRIBES) or says(name, _NOTES) or says(name, _VERSIONS)
+    return ends_in(name, _DESCRIBES) or says(name, _NOTES) or is_version(name)
+
+
+def is_version(name: str) -> bool:
+    return says(name, _VERSIONS)
 
 
 def is_note(name: str) -> bool:
@@ -103,7 +124,7 @@ def is_media(name: str, value: Any) -> bool:
         return False
     if ends_in(name, _MEDIA) or (says(name, _MEDIA) and ends_in(name, _HOLDERS)):
         return flag_of(value) is None and not is_blank(decoded(value))
-    if is_remark(name):
+    if is_remark(name) and not ends_in(name, {"name"}):
         return False
     return value == BINARY or any(_MEDIA_FILE.match(text) for text in texts_in(value))
 
@@ -129,15 +150,20 @@ def is_mask(name: str, value: Any) -> bool:
     if isinstance(value, list):
         if name_words(name) == ("labels",):
             return IGNORED_LABEL in value
-        return bool(role or is_named) and any(flag_of(item) is not (role != "skip") for item in value)
+        if is_named and says(name, SOME_TURNS) and len(value) == 1:  # A turn's position, and no flag.
+            return True
+        marks = [item for item in value if flag_of(item) is not None or not isinstance(item, str)]
+        return bool(role or is_named) and any(flag_of(item) is not (role != "skip") for item in marks)
     if (flag := flag_of(value)) is None:
         return is_named and isinstance(value, str) and "last" in value.lower()
+    if says(name, {"last"}) and (is_named or says(name, {"only"})):
+        return flag
     return flag != (role == "train") if role else is_named and (says(name, {"mask"}) or not flag)
 
 
 def is_weight(name: str, value: Any) -> bool:
     """Whether it weighs something other than once."""
-    if not ends_in(name, _WEIGHTS) and not (says(name, {"loss"}) and ends_in(name, {"scale", "factor", "multiplier"})):
+    if not ends_in(name, _WEIGHTS) and not (says(name, {"loss", "weight"}) and ends_in(name, _FACTORS)):
         return False
     value = decoded(value)
     return any(number_of(item) not in (None, 1) for item in (value if isinstance(value, list) else [value]))
@@ -152,12 +178,23 @@ def is_verdict(name: str) -> bool:
 def is_reasoning(name: str, value: Any) -> bool:
     if isinstance(value, str) and value.lstrip().startswith("<think>"):
         return not says(name, ANSWERS)
-    is_named = says(name, _REASONING) and not is_remark(name)
-    return is_named and (says(name, {"content"}) or holds_prose(value))
+    if not says(name, _REASONING) or is_remark(name):
+        return False
+    is_setting = flag_of(value) is not None or word_of(value) in _EFFORTS
+    is_text = isinstance(value, str) and ends_in(name, {*_REASONING, "content"}) and not is_setting
+    return is_text or holds_prose(value)
+
+
+def is_system_prompt(name: str, value: Any) -> bool:
+    if not isinstance(value, str) or is_remark(name) or says(name, ANSWERS):
+        return False
+    return bool(_INSTRUCTION.match(value)) or (says(name, SYSTEM_PROMPTS) and (" " in value or holds_prose(value)))
 
 
 def is_passage(name: str, value: Any) -> bool:
     """A part of the prompt, by its name."""
+    if is_system_prompt(name, value) or (name_words(name) in _SOURCE_TEXTS and holds_prose(value)):
+        return True
     if is_remark(name) or says(name, ANSWERS - {"answer"}) or not says(name, QUESTIONS | SYSTEM_PROMPTS | PASSAGES):
         return False
     return holds_prose(value) or (ends_in(name, {"options", "choices"}) and isinstance(decoded(value), list))

@@ -8,7 +8,7 @@ from neuron_po.data.formats.notes import Notes
 from neuron_po.data.formats.prompt_columns import add_context, read_history, read_template_options
 from neuron_po.data.formats.rankings import best_first
 from neuron_po.data.formats.records import Answer, RawExample, Record
-from neuron_po.data.formats.transcripts import Transcripts, split_turns
+from neuron_po.data.formats.transcripts import InferredTranscripts, Transcripts, split_turns
 from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, SYSTEM_ROLES, USER, Turn, as_system
 from neuron_po.data.formats.values import as_number, as_weight, spelling
 from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key, is_blank
@@ -53,7 +53,8 @@ class RecordParser:
         `each_answer`: every answer that a record lists is an example, and no order is needed.
         """
         self.data, self.takes, self.each_answer = job.dataset, job.objective.takes, each_answer
-        self.transcripts, self.has_template, self.as_chat = transcripts, has_template, as_chat
+        self.has_template, self.as_chat = has_template, as_chat
+        self.transcripts = transcripts if self.data.literal else InferredTranscripts(transcripts.own_marker)
 
     def read(self, raw: RawRecord) -> Reading:
         whole = Columns(raw, self.data)
@@ -113,7 +114,7 @@ class RecordParser:
         # A model that was sampled may have stopped at once.
         for one in reading.records if "finish_reason" not in columns.used else ():
             best, opening = one.answers[0], "" if has_prompt else one.prompt
-            is_empty = not (opening + best.content).strip() if one.is_plain else best.content[-1].is_empty
+            is_empty = not (opening + best.content).strip() if one.is_plain else any(map(_says_nothing, best.content))
             if is_empty and (self.takes.value in (None, "margin") or (self.takes.value == "label" and one.value)):
                 self._refuse_empty(best.column, "the model would learn to say nothing")
 
@@ -138,7 +139,7 @@ class RecordParser:
             self._refuse_empty(last.column, "the answer would have no question")
 
     def _refuse_empty(self, column: str, consequence: str) -> None:
-        if not getattr(self.data, "allow_empty", True):
+        if not self.data.allow_empty:
             remedy = "Fill it in or, if that is meant, set dataset.allow_empty: true"
             raise BadRecord(f"has an empty text, so {consequence}. {remedy}", column)
 
@@ -162,7 +163,7 @@ class RecordParser:
         prompt, answers = example.prompt, example.answers
         texts = [answer.content for answer in answers]
         # Whole transcripts beside a prompt column hold the prompt already.
-        whole = all(self.transcripts.is_rendered(text) and (prompt or "").strip() in text for text in texts)
+        whole = all(self.transcripts.is_whole(text) and (prompt or "").strip() in text for text in texts)
         if prompt is not None and not (whole and (prompt or len(answers) > 1)):
             return Record(prompt, answers)
         shared, rests = self.transcripts.split(texts)
@@ -173,7 +174,7 @@ class RecordParser:
 
     def _becomes_turns(self, columns: Columns, example: RawExample, record: Record, needs_turns: bool) -> bool:
         if self.transcripts.is_foreign(record.prompt):
-            return self.as_chat and not self.data.literal
+            return self.as_chat
         is_instruction = self.has_template and columns.used.get("prompt") == "instruction"
         is_wanted = needs_turns or is_instruction or self.as_chat or "reasoning" in columns.mapped
         return is_wanted and self._can_wrap(columns, example, record)
@@ -198,12 +199,13 @@ class RecordParser:
         is_vote = not example.is_ranking and self.takes.value in ("label", "score")
         answers = [replace(one, content=records.as_chat(one.content, ASSISTANT, one.column)) for one in example.answers]
         every_turn = is_trained and self.takes.every_turn
-        if is_trained:
-            marks.apply_masks(columns, [([] if records.is_whole_chat(one) else asked) + one.content for one in answers])
-        if is_vote and records.is_whole_chat(answers[0]):
+        is_whole = records.is_whole_chat(answers[0])
+        if is_trained and not example.is_ranking:
+            marks.apply_masks(columns, ([] if is_whole else asked) + answers[0].content)
+        if is_vote and is_whole:
             answers[0].content = marks.through_rated_turn(columns, answers[0].content)
         chats = records.whole_chats(system, history, asked, answers, columns.notes)
-        if every_turn:
+        if every_turn or (is_vote and not chats[0][-1].trained and not self.data.literal):
             chats = [records.through_last_trained(chats[0], columns.notes)]
         given = len(asked) + len(history) + bool(system and asked[0].role not in SYSTEM_ROLES) if asked else 0
         length = records.prompt_length(chats, given, every_turn, is_vote and not self.data.literal)
@@ -294,6 +296,10 @@ class RecordParser:
             replace(record, answers=[replace(answer, rank=0)], value=value)
             for answer, value in zip(answers, values, strict=True)
         ]
+
+
+def _says_nothing(turn: Turn) -> bool:
+    return turn.role == ASSISTANT and turn.trained and turn.is_empty
 
 
 def _keep_the_best(example: RawExample, columns: Columns) -> None:

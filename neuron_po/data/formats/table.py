@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from neuron_po.data.formats import rankings, winners
 from neuron_po.data.formats.columns import NAMES, Columns
+from neuron_po.data.formats.notes import Origin
 from neuron_po.data.formats.parts import text_of
 from neuron_po.data.formats.prompt_columns import has_sources_and_targets, read_prompt, with_its_conversation
 from neuron_po.data.formats.records import Answer, RawExample, is_whole_chat
-from neuron_po.data.formats.turns import ASSISTANT
+from neuron_po.data.formats.turns import ASSISTANT, Content, as_turns, looks_like_turns, written_turns
 from neuron_po.data.formats.values import decoded
 from neuron_po.data.sources.raw import BadRecord
 from neuron_po.job.data import RANKING_ROLES
@@ -275,7 +277,13 @@ def _is_text(columns: Columns) -> bool:
 
 
 def _text(columns: Columns) -> RawExample:
-    return RawExample("", [Answer(columns.read("text", text_of), "text")])
+    content = columns.read("text", _as_text)
+    return RawExample("" if isinstance(content, str) else None, [Answer(content, "text")])
+
+
+def _as_text(value: Any, origin: Origin) -> Content:
+    turns = written_turns(value, origin) if isinstance(value, str) else value if looks_like_turns(value) else []
+    return as_turns(turns, origin) if turns and not origin.notes.data.literal else text_of(value, origin)
 
 
 def _is_ernie(columns: Columns) -> bool:

@@ -92,18 +92,26 @@ def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
     if not isinstance(value, str):
         raise BadRecord(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
     data, cell = origin.notes.data, decoded(value)
-    if looks_like_turns(cell) and (from_table or (not data.literal and _has_known_speaker(cell, origin))):
+    if from_table and looks_like_turns(cell):
         return as_turns(cell, origin)
+    if turns := written_turns(value, origin):
+        return as_turns(turns, origin)
     if cell is value and not data.literal and _WRITTEN_TURNS.match(value) and not _TEXT_AFTER_TURNS.search(value):
         raise BadRecord("holds turns that are cut off or are not valid JSON. Mend them")
     return checked_text(value)
 
 
-def _has_known_speaker(cell: Any, origin: Origin) -> bool:
-    """An answer in JSON, such as {"author": "Ann", "text": "Hi"}, is no turn."""
+def written_turns(text: str, origin: Origin) -> list[Any]:
+    """The turns that a string holds as JSON. An answer such as {"author": "Ann", "text": "Hi"} holds none."""
+    cell = None if origin.notes.data.literal else decoded(text)
+    cell = cell["messages"] if isinstance(cell, dict) and list(cell) == ["messages"] else cell
     items = cell if isinstance(cell, list) else [cell]
-    speakers = [_Fields(item).take(_ROLE_KEYS) for item in items if isinstance(item, dict)]
-    return any(isinstance(name, str) and _role(name, origin) in _KNOWN_ROLES for name in speakers)
+    if not all(isinstance(item, dict) for item in items):
+        return []
+    speakers = [_Fields(item).take(_ROLE_KEYS) for item in items] if looks_like_turns(items) else []
+    is_known = any(isinstance(name, str) and _role(name, origin) in _KNOWN_ROLES for name in speakers)
+    is_exchange = bool(items) and "assistant" in items[0] and ("human" in items[0] or "user" in items[0])
+    return items if is_known or is_exchange else []
 
 
 def looks_like_turns(value: Any) -> bool:
@@ -119,7 +127,7 @@ def as_turns(value: Any, origin: Origin) -> list[Turn]:
     if len(items) > MAX_TURNS:
         raise BadRecord(f"has over {MAX_TURNS} turns, the limit")
     turns: list[Turn] = []
-    for position, item in enumerate(items):
+    for position, item in enumerate(map(decoded, items)):
         if not isinstance(item, dict):
             raise BadRecord(f'a turn must be an object, such as {{"role": "user", "content": "Hi"}}, not {item!r:.40}')
         fields, count = _Fields(item), len(turns)
@@ -142,6 +150,8 @@ def alternating(texts: list[str], first: str, column: str) -> list[Turn]:
 
 def as_system(value: Any, origin: Origin) -> Turn:
     """A text, parts, or a turn under any role: Vertex ignores the role of its `systemInstruction`."""
+    value = (written_turns(value, origin) or value) if isinstance(value, str) else value
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if key != "role"}
     return Turn(SYSTEM, text_of(value, origin), origin.column)
@@ -161,7 +171,7 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
     elif role == TOOL and content is not None:
         parts = _tool_parts(content, origin)
     else:
-        parts = as_parts("" if content is None else content, origin)
+        parts = as_parts("" if content is None else _written_parts(content, origin), origin)
     turn = Turn(
         ASSISTANT if role in _CALL_ROLES else role, parts.text, origin.column, parts.reasoning, calls=parts.calls
     )
@@ -182,6 +192,17 @@ def _add_turn(turns: list[Turn], fields: _Fields, origin: Origin) -> None:
         origin.leave_keys("", turn.keys)
     else:
         turns.append(turn)
+
+
+def _written_parts(content: Any, origin: Origin) -> Any:
+    """OpenAI's parts, where a log has stored them as a string."""
+    items = decoded(content) if isinstance(content, str) and not origin.notes.data.literal else None
+    if isinstance(items, list) and items and all(isinstance(item, dict) for item in items):
+        are_parts = all(
+            item.get("type") in ("text", "image_url") and {"type", item["type"]} == {*item} for item in items
+        )
+        return items if are_parts else content
+    return content
 
 
 def _tool_parts(content: Any, origin: Origin) -> Parts:

@@ -21,7 +21,8 @@ _FIRST = re.compile(r"chosen|first|left|((model|response|answer|option|output)[_
 _NOT_FIRST = re.compile(r"rejected|(model|response|answer|option|output)[_ ]?[b2]|tie( \(bothbad\))?|both[_ ]bad")
 _SHORT_VERDICT = re.compile(r"-?\d(\.0)?|[b-d]|true|false|second|right|draw|equal|neither|both")
 _POINTS_TO_A_TEXT = re.compile(r":\s*$|\b(following|below|above|attached|provided)\b|\bthis\W*$")
-SHORT_QUESTION_WORDS = 20
+_RATIONALES = ("rationale", "analysis")
+SHORT_QUESTION_WORDS, LONG_TEXT_WORDS, QUOTED_WORDS = 20, 50, 4
 
 
 @dataclass
@@ -52,11 +53,10 @@ class _Review:
         value = decoded(value)
         turns = [] if self.record.is_plain else self.record.prompt + self.record.answers[0].content
         are_flags = isinstance(value, list) and all(isinstance(item, int) and item in (0, 1) for item in value)
-        fits = isinstance(value, list) and bool(marks.masked_turns(turns, len(value)))
-        looks_so = are_flags and fits and not all(value) and len(self.record.answers) == 1
-        if not meanings.is_mask(name, value) and not (looks_so and not meanings.is_remark(name)):
+        fits = are_flags and len(self.record.answers) == 1 and bool(marks.masked_turns(turns, len(value)))
+        if not meanings.is_mask(name, value) and not (fits and not all(value) and not meanings.is_remark(name)):
             return None
-        if not fits and flag_of(value) is None:
+        if not fits and (flag_of(value) is None or meanings.says(name, meanings.SOME_TURNS)):
             return "looks like a mask, and only whole turns can be left untrained. Give those `weight: 0`"
         if role := meanings.flag_role(name):
             problem = None if role in self.columns.mapping else f"To follow it, {self.to_read(role, name)}"
@@ -73,7 +73,7 @@ class _Review:
         return f"looks like the example's weight in the loss. If it is, {self.to_read('weight', name)}"
 
     def bad_answer(self, name: str, value: Any) -> str | None:
-        is_vote = meanings.ends_in(name, meanings.VOTES) and flag_of(value) is False
+        is_vote = meanings.ends_in(name, {*meanings.VOTES, "reward"}) and flag_of(value) is False
         if not self.takes.every_turn or not is_vote or "train" in self.columns.mapping:
             return None
         return f"marks the answer as bad, and sft imitates it. To leave such records out, {self.to_read('train', name)}"
@@ -84,10 +84,13 @@ class _Review:
             return None
         if meanings.ends_in(name, _SWAPS):
             disagrees = flag_of(value) is True
-        elif meanings.is_verdict(name) and not ("rejected" in columns.used and meanings.says(name, {"chosen"})):
+        elif "rejected" in columns.used and meanings.says(name, {"chosen", "rejected"}):
+            is_verdict = meanings.says(name, meanings.DECIDES) and meanings.is_verdict(name)
+            disagrees = is_verdict and flag_of(value) is meanings.says(name, {"rejected"})
+        elif meanings.is_verdict(name):
             disagrees = self._names_another(name, value)
         else:
-            is_verdict = _NOT_FIRST.fullmatch(word) and not meanings.says(name, {*meanings.ANSWERS, "status"})
+            is_verdict = _NOT_FIRST.fullmatch(word) and not meanings.says(name, meanings.ANSWERS)
             disagrees = bool(is_verdict) and "rejected" in columns.used and not meanings.is_remark(name)
         if not disagrees:
             return None
@@ -108,7 +111,9 @@ class _Review:
             meant = winners.meaning(value, columns, winners.answer_columns(columns))
             is_tied = len({answer.rank for answer in self.record.answers}) == 1
             return meant not in (None, column_key(best.column)) and not is_tied
-        if isinstance(value, str) and value == columns.get(columns.used["rejected"]):
+        # The rejected answer's text, or the name of the model that wrote it.
+        sides = [key for key, item in columns.values.items() if item == value and isinstance(value, str)]
+        if any("rejected" in key for key in sides) and not any("chosen" in key for key in sides):
             return True
         is_first = _FIRST.fullmatch(word) or column_key(word) == columns.used.get("chosen")
         if is_first or (meanings.ends_in(name, {"label"}) and flag_of(value)):
@@ -118,7 +123,7 @@ class _Review:
 
     def reasoning(self, name: str, value: Any) -> str | None:
         is_one = len(self.record.answers) == 1
-        is_rationale = self.takes.every_turn and meanings.name_words(name) == ("rationale",)
+        is_rationale = self.takes.every_turn and column_key(name) in _RATIONALES and meanings.holds_prose(value)
         if not (meanings.is_reasoning(name, value) or is_rationale) or self.is_copy(value):
             return None
         role = "rejected_reasoning" if meanings.says(name, {"rejected"}) and not is_one else "reasoning"
@@ -170,26 +175,35 @@ class _Review:
             return f"looks like the prompt. If it is, set {columns.setting(roles, without=('text',))}"
         if meanings.is_prefill(name) and isinstance(value, str) and not self.is_copy(value):
             return "looks like the answer's opening. Give the prompt as turns, and end it in an assistant's turn"
-        if not (is_named or self._is_pointed_to(name, value)) or self.is_copy(value):
+        if not (is_named or self._is_asked_about(name, value)) or self.is_copy(value):
             return None
         has_system = not self.record.is_plain and self.record.prompt[0].role in SYSTEM_ROLES
-        is_system = meanings.says(name, meanings.SYSTEM_PROMPTS)
+        is_system = meanings.is_system_prompt(name, value)
         role = "system" if is_system and not has_system else "context"
         is_replaced = meanings.says(name, meanings.QUESTIONS) and not is_system and "prompt" in columns.mapping
         if is_replaced or ("system" if is_system else role) in columns.mapping:
             return None
         return f"looks like a part of the prompt. If the model should read it, {self.to_read(role, name)}"
 
-    def _is_pointed_to(self, name: str, value: Any) -> bool:
-        """By a short question, such as "Summarize the report" or "Translate this:"."""
+    def _is_asked_about(self, name: str, value: Any) -> bool:
+        """Whether the question points to a text, as in "Summarize the report", or the answer draws on it."""
         if not isinstance(value, str) or meanings.is_note(name) or meanings.says(name, meanings.ANSWERS):
             return False
-        if not meanings.holds_prose(value) or len(self.question.split()) > SHORT_QUESTION_WORDS:
+        question, words = self.question, value.lower().split()
+        if not meanings.holds_prose(value) or len(question.split()) > SHORT_QUESTION_WORDS:
             return False
-        if any(re.search(rf"\b(the|this|these) {word}\b", self.question) for word in meanings.name_words(name)[-1:]):
+        if any(re.search(rf"\b(the|this|these) {word}\b", question) for word in meanings.name_words(name)[-1:]):
             return True
-        is_bare = "\n" not in self.question and not meanings.is_remark(name)
-        return is_bare and len(value) > len(self.question) and bool(_POINTS_TO_A_TEXT.search(self.question))
+        holds_the_example = len(question.split()) > 1 and question in value.lower()
+        if meanings.is_version(name) or holds_the_example or len(value) <= len(question):
+            return False
+        if "\n" not in question and _POINTS_TO_A_TEXT.search(question):
+            return True
+        first = self.record.answers[0].content
+        answer = (first if isinstance(first, str) else first[-1].text).lower().split()
+        return len(words) > len(answer) and (
+            len(words) >= LONG_TEXT_WORDS or not _runs(words).isdisjoint(_runs(answer))
+        )
 
     @cached_property
     def question(self) -> str:
@@ -207,6 +221,11 @@ class _Review:
         if meanings.name_words(name) == ("text",) or meanings.is_reasoning(name, value) or self.is_copy(value):
             return ""
         return f"If the model should read it, {self.to_read('context', name)}"
+
+
+def _runs(words: list[str]) -> set[tuple[str, ...]]:
+    bare = [word.strip(".,;:!?") for word in words]
+    return {tuple(bare[start : start + QUOTED_WORDS]) for start in range(len(bare) - QUOTED_WORDS + 1)}
 
 
 _CHECKS: tuple[Callable[[_Review, str, Any], str | None], ...] = (
@@ -237,12 +256,18 @@ def refuse_media(columns: Columns) -> None:
 
 
 def _refuse_reversed_scores(columns: Columns) -> None:
-    if "rejected" not in columns.used:
-        return
-    for name, value in columns.values.items():
-        is_score = "rejected" in name and meanings.says(name, {"score", "rating", "reward"})
-        worse = number_of(value) if is_score else None
-        better = None if worse is None else number_of(columns.get(name.replace("rejected", "chosen")))
-        if better is not None and worse is not None and worse > better:
-            problem = "is higher than the chosen answer's. If the scores are right, swap the answers"
-            columns.notes.refuse(columns.origin(name).column, problem, can_skip=True)
+    """Numbers beside a pair by which the rejected answer is the better."""
+    for name, value in columns.spare_values(depth=1) if "rejected" in columns.used else ():
+        key, value = column_key(name), decoded(value)
+        if key == "margin":
+            chosen, rejected = number_of(value), 0.0
+        elif key == "scores" and isinstance(value, list) and len(value) == 2:
+            chosen, rejected = map(number_of, value)
+        elif "rejected" in key and meanings.says(name, {"score", "rating", "reward", "rank"}):
+            chosen, rejected = number_of(columns.get(key.replace("rejected", "chosen"))), number_of(value)
+        else:
+            continue
+        sign = -1 if meanings.says(name, {"rank"}) else 1
+        if chosen is not None and rejected is not None and sign * rejected > sign * chosen:
+            problem = "says that the rejected answer is the better. If it is, swap the answers"
+            columns.notes.refuse(name, problem, can_skip=True)

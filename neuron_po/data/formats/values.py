@@ -3,10 +3,12 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from neuron_po.data.sources.raw import BadRecord, ClassName
+from neuron_po.data.sources.raw import BadRecord, ClassName, check_limits
 from neuron_po.job.data import RESERVED_VARIABLES, Labels
 
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -31,13 +33,18 @@ def checked_text(text: str) -> str:
 
 def decoded(value: Any) -> Any:
     """A list or object that was written out as JSON or, as pandas does, as Python. Any other value stays."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+    text = value.strip() if isinstance(value, str) else ""
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        for parse in (json.loads, _python_literal):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, BadRecord):
+                check_limits(inner := parse(text))
+                return inner
     return value
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # of backslashes in the user's text
+        return ast.literal_eval(text)
 
 
 def spelling(value: Any) -> str:
