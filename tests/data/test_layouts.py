@@ -110,7 +110,7 @@ def test_pair_layouts(planned, name):
 
 def test_a_dotted_path_reaches_into_objects_and_the_rest_is_named(planned):
     row = {"inputs": {"question": "Q", "hint": "H"}, "outputs": [{"answer": "A"}]}
-    made = planned([row], "sft", columns={"prompt": "inputs.question", "response": "outputs.0.answer"})
+    made = planned([row], "sft", columns={"prompt": "inputs.question", "response": "outputs.0.answer"}, literal=True)
     assert made.texts == [("Q", "«A<|im_end|>»")] and made.unused == {"inputs.hint": 1}
 
 

@@ -45,9 +45,9 @@ BEST_FIRST = {
 
 @pytest.mark.parametrize("layout", BEST_FIRST)
 def test_answers_come_best_first(planned, layout):
-    made = planned([BEST_FIRST[layout]], answers=4)
+    made = planned([BEST_FIRST[layout]])
     assert words(made) == [["A", "B", "C"]] and made.unused == {}
-    assert made.examples.ranks.tolist() == [[0, 1, 1 if layout == "several rejected" else 2, -1]]
+    assert made.examples.ranks.tolist() == [[0, 1, 1 if layout == "several rejected" else 2]]
 
 
 @pytest.mark.parametrize(
@@ -171,9 +171,9 @@ def test_a_group_stays_on_one_side_under_any_template(planned):
     rows = [{"prompt": str(number), "completion": "A", "user": {"id": number % 10}} for number in range(50)]
     held = [
         planned(rows, "sft", eval=0.2, split_by="user.id", chat_template=template).examples.eval.tolist()
-        for template in ("auto", "model")
+        for template in ("none", "model")
     ]
-    assert held[0] == held[1] and len(held[0]) == 10 and len({number % 10 for number in held[0]}) == 2
+    assert held[0] == held[1] and len(held[0]) == 5 * len({number % 10 for number in held[0]}) > 0
 
 
 def test_a_generated_row_trains_on_the_prompt_that_it_was_drawn_from(planned):

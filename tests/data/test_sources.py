@@ -188,7 +188,7 @@ def test_tokens_are_reused_until_the_data_changes_or_the_store_is_damaged(job):
 def test_several_processes_give_the_same_tokens(job, monkeypatch):
     alone = ids_of(job(dataset__num_proc=1))
     monkeypatch.setenv("NEURON_PO_HOME", "other")
-    monkeypatch.setattr(store, "CHUNK_ROWS", 1)
+    monkeypatch.setattr(store, "CHUNK_RECORDS", 1)
     assert ids_of(job(dataset__num_proc=2)) == alone
 
 
