@@ -150,7 +150,7 @@ def _missing_columns(examples: Examples, tally: Tally) -> Iterator[str]:
 
 def _formats(tally: Tally) -> Iterator[str]:
     if tally.chats and (plain := tally.layouts.total() - tally.chats):
-        yield f"{tally.chats} record(s) go through the chat template, and {plain} are trained as the text that they are."
+        yield f"{tally.chats} record(s) go through the chat template, and {plain} are trained as plain text."
 
 
 def _cuts(examples: Examples, can_chain_rows: bool) -> Iterator[str]:

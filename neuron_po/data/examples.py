@@ -210,7 +210,14 @@ class Examples:
         return Example(ids[ends[0] : ends[1]], [ids[start:end] for start, end in pairwise(ends[1:])])
 
     def record(self, number: int) -> dict[str, Any]:
-        """Of a prompt that has no answers: `prompt`, a string if it is plain text, and its other columns."""
+        """Of a prompt that has no answers: `prompt`, as a string if it was given so, and its other columns."""
+        return self._about(number)["record"]
+
+    def is_plain(self, number: int) -> bool:
+        """Whether a prompt that has no answers went through no template."""
+        return self._about(number)["is_plain"]
+
+    def _about(self, number: int) -> dict[str, Any]:
         entry = self.entries[number]
         return json.loads(self.stores[self.store_of[number]].columns[entry["first_byte"] :][: entry["bytes"]].tobytes())
 

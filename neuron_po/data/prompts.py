@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from neuron_po import console
-from neuron_po.data.formats.columns import ANSWER_ROLES, Columns, known_columns
-from neuron_po.data.formats.records import Record
-from neuron_po.data.formats.turns import Turn
+from neuron_po.data.formats.columns import known_columns
+from neuron_po.data.formats.table import GENERATED_COLUMNS
 from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key
 from neuron_po.data.sources.sources import Reader, as_reader
-from neuron_po.data.tokenize.dialect import Dialect, Message
-from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse
+from neuron_po.data.tokenize.dialect import Message
+from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse, with_source
+from neuron_po.data.tokenize.prompt_record import prompt_record, server_messages
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.text_hashes import prompt_text_hash
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
-_OPENAI = Dialect(arguments="string", reasoning_key="reasoning_content")
-_AS_GIVEN = replace(_OPENAI, arguments="either")
+_output = prompt_record
 
 
 @dataclass
@@ -27,15 +26,17 @@ class Prompt:
     ids: list[int]
     text: str
     messages: list[Message] | None
-    """As an OpenAI-compatible server takes them; None for plain text."""
+    """As an OpenAI-compatible server takes them; None for plain text. A prefill is a last turn of the assistant."""
     options: dict[str, Any]
-    """The template's variables and tools, the job's and the row's."""
+    """The template's variables and tools, the job's and the record's."""
     columns: dict[str, Any]
-    """The row as it was read."""
+    """The record as it was read."""
     output: dict[str, Any]
-    """A row of this prompt and the columns that had no role, which needs no `dataset.columns`."""
+    """What `generate` writes beside the answers: the prompt, and every other column but earlier answers."""
     text_hash: int = 0
     """As in `Examples.text_hashes`."""
+    prefill: str = ""
+    """The words of the assistant's that an answer continues."""
 
     @property
     def hash(self) -> int:
@@ -44,62 +45,54 @@ class Prompt:
 
 
 def read_prompts(job: Job, renderer: Renderer, source: Any, key: str = "--prompts") -> Iterator[Prompt]:
-    """A row may be in any layout that training reads, or have no answer."""
+    """A record may be in any format that training reads, or have no answer."""
     reader = as_reader(source, key)
-    encoder = Encoder(job, renderer)
-    if not renderer.wraps_text and _has_chats(job, encoder, reader):
-        encoder = Encoder(job, replace(renderer, wraps_text=True))
-    for number, row in enumerate(reader.records(known_columns(job.dataset))):
+    if renderer.name and not renderer.wraps_text and any(_is_chat(*one) for one in _records(job, renderer, reader)):
+        renderer = replace(renderer, wraps_text=True)
+    for number, (encoder, raw) in enumerate(_records(job, renderer, reader)):
         try:
-            if not row.is_empty:
-                yield _prompt(encoder, row, number)
+            if not raw.is_empty:
+                yield _prompt(encoder, raw, number)
         except BadRecord as error:
-            console.warn(f"skipped {skip_or_refuse(job, row, error)}")
+            console.warn(f"skipped {skip_or_refuse(job, raw, error)}")
 
 
 def prompt_ids(job: Job, renderer: Renderer, prompt: str | list[Message]) -> list[int]:
     job = job.model_copy(update={"dataset": job.dataset.model_copy(update={"columns": {}})})
     try:
-        return _prompt(Encoder(job, renderer), RawRecord("the prompt", {"prompt": prompt}), 0).ids
+        return _prompt(Encoder(job, renderer, "prompts"), RawRecord("the prompt", {"prompt": prompt}), 0).ids
     except BadRecord as error:
         raise Refused(f"The prompt cannot be used: {error}") from None
 
 
-def _has_chats(job: Job, encoder: Encoder, reader: Reader) -> bool:
-    """One file has one format, as in training."""
-    for row in reader.records(known_columns(job.dataset)):
-        try:
-            if not encoder.parser.read_prompt(row)[0].is_plain:
-                return True
-        except BadRecord:
-            continue
-    return False
+def _records(job: Job, renderer: Renderer, reader: Reader) -> Iterator[tuple[Encoder, RawRecord]]:
+    for source, own_reader in reader.per_source():
+        encoder = Encoder(with_source(job, source), renderer, "prompts")
+        yield from ((encoder, raw) for raw in own_reader.records(known_columns(encoder.job.dataset)))
 
 
-def _prompt(encoder: Encoder, row: RawRecord, number: int) -> Prompt:
+def _is_chat(encoder: Encoder, raw: RawRecord) -> bool:
+    """With `dataset.literal`, plain strings become turns only beside records that are chats, as in training."""
+    try:
+        return not encoder.parser.read_prompt(raw)[0].is_plain
+    except BadRecord:
+        return False
+
+
+def _prompt(encoder: Encoder, raw: RawRecord, number: int) -> Prompt:
     renderer = encoder.renderer
-    record, columns = encoder.parser.read_prompt(row)
-    text, _ = encoder.texter.prompt(record, columns.notes)
+    record, columns = encoder.parser.read_prompt(raw)
+    text = encoder.texter.prompt(record, columns.notes).prompt
+    output = prompt_record(record, columns)
+    assert isinstance(raw.content, dict)
     return Prompt(
         row=number,
         ids=renderer.prompt_ids(renderer.encode([text])[0].ids, record.is_plain),
         text=text,
-        messages=None if record.is_plain else [_OPENAI.message(turn) for turn in record.prompt],
+        messages=None if record.is_plain else server_messages(record),
         options=renderer.variables | record.template_options,
-        columns=columns.content,
-        output=_output(record, columns),
+        columns=raw.content,
+        output={name: value for name, value in output.items() if column_key(name) not in GENERATED_COLUMNS},
         text_hash=prompt_text_hash(record),
+        prefill=record.prefill,
     )
-
-
-def _output(record: Record, columns: Columns) -> dict[str, Any]:
-    turns: list[Turn] = [] if record.is_plain else record.prompt
-    output = {"prompt": record.prompt if record.is_plain else [_AS_GIVEN.message(turn) for turn in turns]}
-    variables = dict(record.template_options)
-    if tools := variables.pop("tools", None):
-        output["tools"] = tools
-    if variables:
-        output["chat_template_kwargs"] = variables
-    # What judged the old answers would be taken to judge the new ones.
-    spent = {name.partition(".")[0] for name in columns.consumed} | columns.names_of(ANSWER_ROLES) | set(output)
-    return output | {name: value for name, value in columns.content.items() if column_key(name) not in spent}

@@ -8,7 +8,7 @@ that has sources of its own):
     PART.answers.npy      one `_ANSWER` for each answer, in the examples' order
     PART.turns.npy        one `_TURN` for each turn of a prompt, in the examples' order
     PART.cut_prompts.npy  what is left of each prompt that was cut, in the examples' order
-    PART.columns.npy      for prompts that have no answers, each one's record as JSON, in the examples' order
+    PART.columns.npy      for each prompt that has no answers, {record, is_plain} as JSON, in the examples' order
 """
 
 from dataclasses import asdict, fields

@@ -66,6 +66,10 @@ class Schedule:
             nearby = others[(start - np.arange(1, ROTATIONS_TRIED)) % len(others)]
             nearby = nearby[nearby != members[0]] if (nearby != members[0]).any() else nearby
             return Step(members, nearby[[np.argmax(prompts[nearby] != prompts[members[0]])]])
-        own = prompts[members]
-        shifts = range(1, min(len(members), ROTATIONS_TRIED))
-        return Step(members, np.roll(members, min(shifts, key=lambda shift: (own == np.roll(own, shift)).sum())))
+        return Step(members, np.roll(members, partner_shift(prompts[members])))
+
+
+def partner_shift(prompts: np.ndarray) -> int:
+    """The rotation that gives the fewest examples an answer to their own prompt. `prompts` has a key for each."""
+    shifts = range(1, min(len(prompts), ROTATIONS_TRIED))
+    return min(shifts, key=lambda shift: (prompts == np.roll(prompts, shift)).sum())

@@ -1,6 +1,5 @@
 """Everything in a row reaches the tokens, is listed as unused, or refuses the row."""
 
-import json
 import random
 import re
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 import neuron_po
 from neuron_po import Refused
 from tests.data.test_templates import HABITS
-from tests.support.data import assistant, user
 
 CHATML = (Path(neuron_po.__file__).parent / "data/tokenize/templates/chatml.jinja").read_text()
 EXTRA_COLUMNS = (
@@ -118,91 +116,3 @@ def test_every_marker_is_in_the_tokens_or_its_place_is_named(planned, seed):
         for marker, path in markers(row):
             assert marker in str(made.texts).replace("«", "") or is_named(path, made.unused), (row, marker, made.unused)
     assert accepted >= 40
-
-
-def test_what_looks_as_if_it_mattered_is_warned_of_and_an_id_is_not(planned):
-    row = {"prompt": "Q", "completion": "A", "id": "a b c d", "created_at": "today", "background": "Ann has the key."}
-    made = planned([row, row | {"id": None, "prompt": "R"}], "sft", chat_template="model")
-    assert made.unused == {"id": 1, "created_at": 2, "background": 2}
-    assert (
-        made.warnings.startswith("background is not trained on, in 2 record(s).") and "created_at" not in made.warnings
-    )
-    assert "Ann has the key.\n\nQ" in planned([row], "sft", columns={"context": "background"}).texts[0][0]
-
-
-PAIR = {"prompt": "Q", "chosen": "A", "rejected": "B"}
-CHATS = {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]}
-PROSE = "Ann has the key."
-REMEDIES = {
-    "{prompt: problem}": {"problem": PROSE, "chosen": "A", "rejected": "B"},
-    "{context: background}": CHATS | {"background": PROSE},
-    "{context: context}": CHATS | {"context": PROSE},
-    "{history: before}": PAIR | {"before": [user(PROSE), assistant("So")]},
-    "{system: system_text}": PAIR | {"system_text": PROSE},
-}
-
-
-@pytest.mark.parametrize("remedy", REMEDIES)
-def test_the_role_that_a_warning_names_puts_the_column_in_the_prompt(planned, remedy):
-    rows = [REMEDIES[remedy]]
-    assert remedy in planned(rows).warnings
-    role, name = remedy.strip("{}").split(": ")
-    made = planned(rows, columns={role: name})
-    assert PROSE in made.texts[0][0] and made.unused == {}
-
-
-@pytest.mark.parametrize("column", ["reasoning", "text", "label", "loss_mask", "images"])
-def test_no_warning_puts_an_answer_or_a_flag_in_the_prompt(planned, column):
-    warnings = planned([{"prompt": [user("Q")], "completion": "A", column: PROSE}], "sft").warnings
-    assert f"{column} is not trained on" in warnings and "dataset.columns" not in warnings
-
-
-def test_a_rejected_answer_is_never_offered_for_imitation(planned):
-    warnings = planned([{"prompt": [user("Q")], "completion": "A", "rejected": PROSE}], "sft").warnings
-    assert "rejected is not trained on" in warnings and "takes pairs" in warnings and "should write" not in warnings
-
-
-ODD = {
-    "the prompt is empty": [PAIR | {"prompt": ""}],
-    "an answer is empty": [PAIR | {"chosen": [assistant("")]}],
-    "the prompt ends in an assistant's turn": [PAIR | {"prompt": [user("Q"), assistant("So")]}],
-    "rename the role to assistant": [PAIR | {"prompt": [{"role": "tutor", "content": "Hi"}, user("Q")]}],
-    "a string with turns written out": [PAIR | {"prompt": json.dumps([user("Q")])}],
-    "give the whole turn `weight: 0`": [PAIR | {"chosen": [assistant("A") | {"skip": True}]}],
-}
-
-
-@pytest.mark.parametrize("warning", ODD)
-def test_what_is_seldom_meant_is_warned_of(planned, warning):
-    assert warning in planned(ODD[warning]).warnings
-    assert planned([CHATS]).warnings == ""
-
-
-def test_a_column_that_the_job_names_and_no_row_has_is_not_passed_over(planned):
-    rows = [CHATS, CHATS | {"persona": "S"}]
-    assert planned(rows, columns={"system": "persona"}).warnings == ""
-    with pytest.raises(Refused, match=r"dataset\.columns\.system names 'person'"):
-        planned(rows, columns={"system": "person"})
-    with pytest.raises(Refused, match="'talk': is missing"):
-        planned([{"chat_log": [user("Q")], "chosen": "A", "rejected": "B"}], columns={"messages": "talk"})
-
-
-def test_turns_are_not_flattened_into_an_instruction(planned):
-    rows = [{"instruction": "S", "input": [user("Q")], "output": "A"}]
-    with pytest.raises(Refused, match="prompt: input, system: instruction"):
-        planned(rows, "sft")
-    given = planned([{"system": "S", "prompt": "Q", "completion": "A"}], "sft")
-    assert planned(rows, "sft", columns={"prompt": "input", "system": "instruction"}).texts == given.texts
-
-
-@pytest.mark.parametrize(
-    ("objective", "loss", "row", "extra"),
-    [
-        ("dpo", None, PAIR, {"finish_reason": "stop"}),
-        ("sft", None, {"prompt": "Q", "completion": "A"}, {"contents": "chapter one"}),
-        ("reward", {"type": "regression"}, {"prompt": "Q", "completion": "A", "score": 1}, {"outputs": ["B", "C"]}),
-    ],
-)
-def test_a_column_that_only_has_a_roles_name_is_left_unused(planned, objective, loss, row, extra):
-    made = planned([row | extra], objective, loss=loss)
-    assert made.texts == planned([row], objective, loss=loss).texts and list(made.unused) == list(extra)

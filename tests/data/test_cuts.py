@@ -83,3 +83,45 @@ def test_an_encoder_gets_the_prompt_alone_with_its_eos_also_after_a_cut(planned)
     made = planned(rows, row=16, kind="encoder", truncation_mode="keep_start", chat_template="none")
     answers = ("«s<|im_end|>»", f"«{' no' * 15}<|im_end|>»")
     assert made.texts == [("a" + " cat" * size + "<|im_end|>", *answers) for size in (1, 14)]
+
+
+def lengths(*sizes):
+    return [
+        {"prompt": f"{n}" + " cat" * size, "chosen": " yes" * size, "rejected": " no"} for n, size in enumerate(sizes)
+    ]
+
+
+@pytest.mark.parametrize("type", ["dpo", "reward"])
+def test_with_no_limit_an_example_longer_than_the_row_stays_whole(planned, type):
+    made = planned(lengths(1, 100), type, row=16, cut_to_row=None, chat_template="none")
+    assert made.summary["examples"] == 2 and made.summary["truncated"] == 0 and made.examples.longest_row() > 200
+
+
+def test_max_length_alone_limits_each_sequence_and_overlong_alone_the_row(planned):
+    made = planned(lengths(100), row=16, cut_to_row=None, max_length=50).examples
+    assert len(made[0].prompt) + len(made[0].answers[0]) == 50
+    assert planned(lengths(100), row=40, cut_to_row=None, overlong="truncate").examples[0].size == 40
+    with pytest.raises(Refused, match="first record 1"):
+        planned(lengths(1, 100), max_length=50, overlong="refuse")
+
+
+def test_past_the_models_positions_an_example_is_dropped_and_over_a_tenth_is_refused(planned):
+    made = planned(lengths(*[1] * 9, 100), positions=64)
+    assert made.summary["dropped_rows"] == {"too long": [9]} and "the model takes 64" in made.warnings
+    records = lengths(*[1] * 8, 100)
+    with pytest.raises(Refused, match=r"1 of 9 examples .* dataset.max_length=64 with dataset.overlong=drop"):
+        planned(records, positions=64)
+    assert planned(records, positions=64, max_length=64, overlong="drop").summary["examples"] == 8
+    assert planned(records, positions=64, max_length=64, overlong="truncate").summary["truncated"] == 1
+
+
+def test_a_mismatched_answer_stays_within_the_models_positions(planned):
+    votes = [{"prompt": "a" + " cat" * n, "completion": " yes" * (41 - n), "label": n > 1} for n in (1, 40)]
+    examples = planned(votes, "kto", positions=48, chat_template="none").examples
+    assert not examples.was_cut.any() and examples.mismatched(1, 0).size == examples.longest_row() == 48
+
+
+def test_all_answers_are_kept_and_arrays_are_only_as_wide_as_the_data(planned):
+    ranking = {"prompt": "Q", "responses": list("abcdefgh"), "scores": list(range(8))}
+    assert planned([ranking]).examples.most_answers == 8 and planned([ranking], answers=3).examples.most_answers == 3
+    assert planned(lengths(1, 2), answers=64).examples.ranks.shape == (2, 2)

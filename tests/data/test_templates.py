@@ -2,9 +2,13 @@
 
 import pytest
 
-from neuron_po import Refused
+from neuron_po import Refused, load_job
+from neuron_po.data.prompts import read_prompts
+from neuron_po.data.tokenize import boundary
+from neuron_po.data.tokenize.renderer import Renderer
+from neuron_po.planning.setup import prepare
 from tests.support.conversations import CONVERSATIONS, OBJECTIVES, try_conversation
-from tests.support.data import assistant, calling, system, user
+from tests.support.data import assistant, calling, examples_of, system, user
 
 pytestmark = pytest.mark.both_stacks
 END = "<|im_end|>"
@@ -158,9 +162,83 @@ def test_plain_strings_become_turns_unless_the_job_keeps_them(planned):
     assert planned([{"text": "a cat"}], "sft", template()).texts == [("", f"a« cat{END}»")]
 
 
-def test_a_missing_stop_token_and_reasoning_at_odds_with_the_prompt_are_warned_of(planned):
-    rows = said(user("Q"), assistant("A"))
-    assert "<stop>, which is no token" in planned(rows, "sft", template(end="'<stop>'")).warnings
-    assert "has no </think>" in planned(rows, "sft", HABITS["opens and strips reasoning"]).warnings
-    rows = said(user("Q"), assistant("<think>T</think>A"))
-    assert "Turn thinking on" in planned(rows, "sft", template(ask="<think></think>")).warnings
+def test_a_template_file_whose_end_is_no_token_is_refused_with_the_setting_that_adds_it(job, tmp_path):
+    (tmp_path / "own.jinja").write_text(template(end="'<stop>'"))
+    made = job("sft", todays_defaults=True, dataset__chat_template="own.jinja")
+    with pytest.raises(Refused, match=r"lora.trainable_tokens: \['<stop>'\]"):
+        examples_of(made)
+    made["lora"]["trainable_tokens"] = ["<stop>"]
+    setup = prepare(load_job(made))
+    assert setup.load_examples()[0].answers[0][-1] in setup.renderer.stop_ids
+
+
+def test_an_answer_agrees_with_the_reasoning_that_its_prompt_opens_or_closes(planned):
+    made = planned(said(user("Q"), assistant("A")), "sft", HABITS["opens and strips reasoning"])
+    assert made.texts == [(f"<user>Q{END}<assistant><think>\n", f"«\n</think>\n\nA{END}»")]
+    with pytest.raises(Refused, match="Turn thinking on"):
+        planned(said(user("Q"), assistant("<think>T</think>A")), "sft", template(ask="<think></think>"))
+
+
+def test_scored_reasoning_that_a_template_has_no_place_for_is_refused_until_it_is_ignored(planned):
+    rows = said(user("Q"), assistant("A") | {"reasoning_content": "T"})
+    with pytest.raises(Refused, match=r"dataset.ignore: \[messages.reasoning_content\]"):
+        planned(rows, "sft", template())
+    assert planned(rows, "sft", template(), ignore="messages.reasoning_content").texts[0][1] == f"«A{END}»"
+
+
+@pytest.mark.parametrize(
+    ("habit", "prefill", "rest", "opened"),
+    [
+        ("strips earlier reasoning", "It is", " red", "It is"),
+        ("strips earlier reasoning", "<think>So", " yes</think>A", "<think>So"),
+        ("opens and strips reasoning", "<think>\nSo", " yes</think>A", "<think>\nSo"),
+        ("closes empty reasoning", "It is", " red", "<think>\n</think>It is"),
+    ],
+)
+def test_an_answer_continues_the_turn_that_its_prompt_ends_in(planned, habit, prefill, rest, opened):
+    record = {
+        "prompt": [user("Q"), assistant(prefill)],
+        "chosen": rest,
+        "rejected": " no</think>" * ("<" in rest) or " no",
+    }
+    made = planned([record], template=HABITS[habit])
+    assert made.texts[0][:2] == (f"<user>Q{END}<assistant>{opened}", f"«{rest}{END}»")
+    (prompt,) = read_prompts(made.job, made.renderer, [{"prompt": record["prompt"]}])
+    assert prompt.ids == made.examples[0].prompt.tolist() and prompt.output["prompt"] == record["prompt"]
+
+
+def long_conversation(exchanges):
+    turns = [system("S")]
+    for n in range(exchanges):
+        turns += [user(f"Q{n}")] * (n % 3 != 2) + [assistant(f"<think>T{n}</think>A{n}") | {"weight": int(n % 5 != 3)}]
+        if n % 3 == 1:
+            turns += [user("more"), calling("f", {"n": n}), {"role": "tool", "content": f"R{n}"}]
+    return said(*turns, user("last"), assistant("<think>U</think>end"))
+
+
+@pytest.mark.parametrize("habit", [*HABITS, "numbers its turns"])
+def test_excerpts_of_a_long_conversation_give_what_the_whole_gives(planned, monkeypatch, habit):
+    text = HABITS.get(habit) or template(each="{{ loop.index }}")
+    in_excerpts = planned(long_conversation(14), "sft", text, cache=False)
+    monkeypatch.setattr(boundary, "EXCERPT_TURNS", 1000)
+    whole = planned(long_conversation(14), "sft", text, cache=False)
+    assert (in_excerpts.texts, in_excerpts.unused) == (whole.texts, whole.unused)
+
+
+def test_the_turns_rendered_grow_in_proportion_to_a_conversation(planned, monkeypatch):
+    rendered, render = [], Renderer.render
+    monkeypatch.setattr(Renderer, "render", lambda *args: rendered.append(len(args[1])) or render(*args))
+
+    def work(exchanges):
+        rendered.clear()
+        planned(long_conversation(exchanges), "sft", HABITS["strips earlier reasoning"])
+        return sum(rendered)
+
+    assert work(80) < 4.8 * work(20)
+
+
+def test_sft_can_score_prompts_too(planned):
+    rows = [*said(user("Q"), assistant("A")), {"prompt": "R", "completion": "B"}]
+    whole, apart = ("", f"<«user>Q{END}<assistant>A{END}»"), (f"<user>R{END}<assistant>", f"«B{END}»")
+    assert planned(rows, "sft", template(), score_prompts="conversations").texts == [whole, apart]
+    assert planned(rows, "sft", template(), score_prompts="always").texts[1] == ("", f"<«user>R{END}<assistant>B{END}»")

@@ -1,13 +1,13 @@
 """Start and stop tokens, the prompt's boundary, and cuts, over two kinds of tokenizer."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 import neuron_po
 from neuron_po import Refused
+from neuron_po.data.prompts import prompt_ids
+from neuron_po.data.tokenize.renderer import load_renderer
 from tests.support import tiny
 from tests.support.data import assistant, examples_of, ids_of, user
 
@@ -202,9 +202,10 @@ def test_tools_reach_the_template_or_the_template_is_refused(kit):
         neuron_po.plan(kit.job(row))
 
 
-def test_strings_are_wrapped_only_on_request_and_plan_says_which(kit):
-    assert list(neuron_po.plan(kit.job(pair("why")))["layouts"]) == ["chosen, prompt, rejected; as plain text"]
-    assert kit.one(pair("why", "yes", "no"), dataset__chat_template="model") == kit.one(
+def test_strings_become_turns_and_plan_says_so(kit):
+    (layout,) = neuron_po.plan(kit.job(pair("why"), todays_defaults=True))["layouts"]
+    assert layout.endswith("as chat turns")
+    assert kit.one(pair("why", "yes", "no"), todays_defaults=True) == kit.one(
         pair([user("why")], [assistant("yes")], [assistant("no")])
     )
 
@@ -235,15 +236,8 @@ def test_the_named_templates(job, zoo, name, text):
     assert f"{shown['prompt']['text']}[{shown['answers'][0]['parts'][0]['text']}]" == text
 
 
-def test_a_run_keeps_the_date_that_its_template_saw(job):
-    Path("dated.jinja").write_text("{{ strftime_now('%Y-%m-%d') }}" + tiny.CHATML)
-    made = job(dataset__chat_template="dated.jinja", train__max_steps=1, shape=[1, 128])
-    neuron_po.train(made)
-    shutil.copytree("run", "same")
-    record = json.loads(Path("run/run.json").read_text())
-    record["kept"]["date"] = "2001-02-03"
-    Path("run/run.json").write_text(json.dumps(record))
-    # The stored date, not today's, is what the data is rendered with.
-    with pytest.raises(Refused, match=r"dataset\.train has other contents"):
-        neuron_po.train(made)
-    assert neuron_po.train(made | {"output_dir": "same"}).steps == 1
+def test_a_template_is_told_the_date_that_a_run_began_on(job, zoo):
+    Path("dated.jinja").write_text("{{ strftime_now('%d.%m.%Y') }}" + tiny.CHATML)
+    made = neuron_po.load_job(job(dataset__chat_template="dated.jinja"))
+    renderer = load_renderer(made, zoo.model(), "2001-02-03")
+    assert renderer.tokenizer.decode(prompt_ids(made, renderer, "why")).startswith("03.02.2001<|im_start|>")

@@ -63,15 +63,16 @@ def keeps_all(chat, template, name):
 def try_conversation(chat, template, name, objective):
     """The refusal, or None after checking that no text is lost and only the assistant's is scored."""
     row = row_of(name, objective)
+    has_reasoning = any(word in template for word in ("think", "reasoning"))
+    ignore = [] if has_reasoning else ["completion.reasoning_content", "chosen.reasoning_content"]
     try:
-        planned = Planned(chat, [row], objective, template, row=1 << 15)
+        planned = Planned(chat, [row], objective, template, cache=False, ignore=ignore)
     except Refused as refusal:
         return str(refusal)
     ((prompt, *answers),) = planned.texts
     scored = " ".join(re.findall("«(.*?)»", "".join(answers), re.DOTALL))
     for marker in _MARKER.findall(str(row)):
         if marker == "SAIDthought" and any("reasoning_content" in place for place in planned.unused):
-            assert "reasoning" in planned.warnings
             continue
         assert marker in prompt + "".join(answers), f"{marker} is lost"
         assert (marker in scored) == marker.startswith("SAID"), f"{marker} in {answers}"

@@ -46,7 +46,17 @@ class Planned:
     """
 
     def __init__(
-        self, chat, rows, type="dpo", template=None, row=None, kind="trees", loss=None, positions=None, **dataset
+        self,
+        chat,
+        rows,
+        type="dpo",
+        template=None,
+        row=None,
+        kind="trees",
+        loss=None,
+        positions=None,
+        cache=True,
+        **dataset,
     ):
         dataset, row = ({"cut_to_row": True} if row else {}) | dataset, row or 2048
         self.job = Job(type=type, model="unused", dataset=dataset, loss=loss, shape=(1, row))
@@ -61,7 +71,8 @@ class Planned:
             variables=variables,
             for_encoder=kind == "encoder",
         )
-        self.examples = load_examples(self.job, self.renderer, LengthLimits.of(self.job, row, positions, kind), rows)
+        limits = LengthLimits.of(self.job, row, positions, kind)
+        self.examples = load_examples(self.job, self.renderer, limits, rows, cache=cache)
         self.examples.require_some()
         self.summary = checks.summary(self.examples)
         self.unused = self.summary["unused"]

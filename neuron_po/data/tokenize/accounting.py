@@ -1,4 +1,4 @@
-"""Checks that what a row gave a template is in the text that came out. What is not is noted, or refuses the row."""
+"""Checks that what a record gave a template is in the text that came out. What is not is noted, or refuses it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from neuron_po.data.tokenize.tags import after_reasoning, holds
 
 
 class Accounts:
-    """One row's."""
+    """One record's."""
 
     def __init__(self, renderer: Renderer, notes: Notes) -> None:
         self.renderer, self.notes = renderer, notes
@@ -48,7 +48,7 @@ class Accounts:
                 self.notes.leave_key(f"{turn.column}.{key}", value, remedy)
 
     def check_options(self, options: dict[str, Any], rendering: str) -> None:
-        """`options` are the row's own."""
+        """`options` are the record's own."""
         for name, value in (self.renderer.variables | options).items():
             if name == "tools" and isinstance(value, list):
                 self._check_tools(value, rendering)
@@ -58,15 +58,18 @@ class Accounts:
                 self.notes.leave_out(f"{place}.{name}", remedy)
 
     def _leave_reasoning(self, turn: Turn, key: str, is_scored: bool) -> None:
-        dialect = self.renderer.dialect
+        dialect, place = self.renderer.dialect, f"{turn.column}.{key}"
         if key == "content" or dialect.reasoning_key or dialect.reasoning_tag:
-            remedy = "The chat template drops it here; to train on it, give the turn a row that ends in it"
-            self.notes.leave_out(f"{turn.column}.{key} (reasoning that the template drops)", remedy * is_scored)
-        else:
-            remedy = (
-                f"The chat template ({self.renderer.name}) has no place for reasoning; write it into the turn's text"
+            # Generation drops it from earlier turns too.
+            advice = "The chat template drops it here; to train on it, give the turn a record that ends in it"
+            self.notes.leave_out(f"{place} (reasoning that the template drops)", advice * is_scored)
+        elif is_scored:
+            name = self.renderer.name
+            self.notes.refuse(
+                place, f"is reasoning, which the chat template ({name}) has no place for. Put it in the text"
             )
-            self.notes.leave_out(f"{turn.column}.{key}", remedy * is_scored)
+        else:
+            self.notes.leave_out(place)
 
     def _check_calls(self, turn: Turn, rendering: str) -> None:
         names = Counter(call.name for call in turn.calls)

@@ -54,6 +54,13 @@ class AnswerWriter:
             stretches += found
         return stretches + (self._walk(turns, places[-1:], whole, cursor)[0] if first < last else [])
 
+    def opening(self, prompt: list[Turn], asked: str, prefill: Turn) -> str:
+        """What follows `asked` up to the end of `prefill`, in an answer that opens with it."""
+        if self.renderer.opens_reasoning(prefill.text):
+            # A template cannot know that it is unfinished.
+            return without_opened_tags(prefill.text, asked)
+        return self._written(prompt, asked, replace(prefill, text=prefill.text + _STAND_IN)).partition(_STAND_IN)[0]
+
     def _walk(
         self, turns: list[Turn], places: list[int], whole: str, cursor: int, asked: str | None = None
     ) -> tuple[list[Stretch], int]:
@@ -116,7 +123,13 @@ class AnswerWriter:
 
     def _written(self, before: list[Turn], asked: str, turn: Turn) -> str:
         """What the model should write after `asked`, for `turn` as the last one."""
-        whole = self._render([*before, turn])
+        try:
+            whole = self._render([*before, turn])
+        except BadRecord:
+            # Some templates refuse a text that holds their own markers, as a sampled answer does.
+            if turn.reasoning or turn.calls or not self.renderer.opens_with_marker(turn.text):
+                raise
+            return turn.text + self.renderer.closing
         text = whole[len(asked) :]
         if not whole.startswith(asked) or not self._is_whole(text, turn, asked):
             text = self._written_apart(_marked_at_end(before), asked, turn)

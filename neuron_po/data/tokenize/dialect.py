@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from neuron_po.data.formats.tools import Call
+from neuron_po.data.formats.parts import Call
 from neuron_po.data.formats.turns import ASSISTANT, REASONING_KEYS, Turn
 
 Message = dict[str, Any]

@@ -14,10 +14,12 @@ from tokenizers import Encoding
 from xxhash import xxh3_64_intdigest
 
 from neuron_po.data.cutting import marker_tokens
-from neuron_po.data.formats.parser import Reading, RecordParser
+from neuron_po.data.formats.columns import column_value
+from neuron_po.data.formats.marks import is_trained
+from neuron_po.data.formats.parser import UNTRAINED, Reading, RecordParser
 from neuron_po.data.formats.transcripts import Transcripts
-from neuron_po.data.formats.turns import USUAL_ROLES
-from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key, is_blank
+from neuron_po.data.formats.values import as_weight, spelling
+from neuron_po.data.sources.raw import BadRecord, RawRecord, is_blank
 from neuron_po.data.tokenize.boundary import Stretch
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.prompt_record import prompt_record
@@ -27,6 +29,7 @@ from neuron_po.data.tokenize.text_hashes import options_hash, prompt_text_hash, 
 from neuron_po.data.tokenize.texts import Texter, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
+from neuron_po.job.data import Source
 
 MALFORMED, EMPTY = "malformed", "empty"
 FEW_TURNS = 16
@@ -39,7 +42,7 @@ class Encoder:
     def __init__(self, job: Job, renderer: Renderer, mode: Mode = "examples") -> None:
         self.job, self.renderer, self.mode = job, renderer, mode
         self.is_reward_model = job.objective.is_reward_model
-        if renderer.for_encoder and job.dataset.score_prompts != "never":
+        if renderer.for_encoder and mode == "examples" and job.dataset.score_prompts != "never":
             raise Refused("dataset.score_prompts: this model's encoder reads the prompt and predicts none of it.")
         transcripts = Transcripts(renderer.assistant_marker)
         self.parser = RecordParser(
@@ -68,7 +71,7 @@ class Encoder:
 
     def _read(self, raw: RawRecord, number: int, tally: Tally) -> list[Texts]:
         if self.mode == "prompts":
-            return [self._read_prompt(raw, tally)]
+            return self._read_prompt(raw, number, tally)
         reading = self.parser.read(raw)
         made = [self.texter.example(record, reading.notes) for record in reading.records]
         scope = self.job.dataset.score_prompts
@@ -80,21 +83,25 @@ class Encoder:
         _count(reading, number, tally)
         return made
 
-    def _read_prompt(self, raw: RawRecord, tally: Tally) -> Texts:
+    def _read_prompt(self, raw: RawRecord, number: int, tally: Tally) -> list[Texts]:
         """Its other columns go to the reward, so none is unused."""
         (record, columns), data = self.parser.read_prompt(raw), self.job.dataset
-        texts = Texts(record := replace(record, answers=[]), *self.texter.prompt(record, columns.notes), [])
-        texts.columns = json.dumps(prompt_record(record, raw), default=str).encode()
+        tally.mapped_roles.update(role for role in columns.mapped if columns.find(role))
+        if not is_trained(columns):
+            tally.drop(number, UNTRAINED)
+            return []
+        weight = columns.optional("weight", lambda value, _: as_weight(value))
+        record.weight = 1.0 if weight is None else weight
         if data.split_by and isinstance(data.eval, float):
-            if is_blank(group := _column(raw, data.split_by)):
+            if is_blank(group := column_value(raw, data.split_by)):
                 raise BadRecord("is missing or blank, and dataset.split_by names it", data.split_by)
-            record.group = str(group)
-        tally.mapped_roles.update(
-            role for role, name in data.columns.items() if not is_blank(name and _column(raw, name))
-        )
+            record.group = spelling(group)
+        texts = self.texter.prompt(record, columns.notes)
+        about = {"record": prompt_record(record, columns, with_system=False), "is_plain": record.is_plain}
+        texts.record, texts.columns = replace(record, answers=[]), json.dumps(about, default=str).encode()
         tally.layouts[f"prompts; as {'plain text' if record.is_plain else 'chat turns'}"] += 1
         tally.chats += not record.is_plain
-        return texts
+        return [texts]
 
     def _reads(self, raw: RawRecord) -> bool:
         try:
@@ -155,15 +162,17 @@ class Encoder:
         """The prompt's ids, how many of them open every sequence, and the rest of each sequence."""
         renderer, plain = self.renderer, one.record.is_plain
         prompt = renderer.prompt_ids(asked.ids, plain)
-        sequences = [renderer.opened(whole.ids, plain) for whole in wholes]
+        sequences = [
+            renderer.opened(whole.ids, plain) if ids is None else ids if renderer.for_encoder else prompt + ids
+            for whole, ids in zip(wholes, one.sampled, strict=True)
+        ]
         # The prompt's last token may fuse with an answer's first.
-        shared = (
-            0 if renderer.for_encoder else min((_shared_length(prompt, ids) for ids in sequences), default=len(prompt))
-        )
+        lengths = (_shared_length(prompt, sequence) for sequence in sequences)
+        shared = 0 if renderer.for_encoder else min(lengths, default=len(prompt))
         answers = []
-        for answer, stretches, whole, sequence in zip(one.record.answers, one.answers, wholes, sequences, strict=True):
-            ids = sequence[shared:]
-            if plain and (answer.finished or self.is_reward_model):
+        for place, (answer, stretches, whole) in enumerate(zip(one.record.answers, one.answers, wholes, strict=True)):
+            ids = sequences[place][shared:]
+            if plain and one.sampled[place] is None and (answer.finished or self.is_reward_model):
                 ids = self._closed(ids, stretches[0].text)
             elif len(stretches) > 1 or not stretches[0].scored:
                 ids = _masked(ids, whole.offsets, 0 if renderer.for_encoder else len(one.prompt), stretches)
@@ -207,13 +216,9 @@ def skip_or_refuse(job: Job, raw: RawRecord, error: BadRecord, could_skip: bool 
     return f"{raw.where}: {error}"
 
 
-def _column(raw: RawRecord, name: str) -> object:
-    """A column's value, or that of a dotted path."""
-    value: object = raw.content
-    for part in [name] if isinstance(value, dict) and name in value else name.split("."):
-        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        value = next((item for key, item in items if column_key(key) == column_key(part)), None)
-    return value
+def with_source(job: Job, source: Source | None) -> Job:
+    """The job that one source is read with."""
+    return job.model_copy(update={"dataset": job.dataset.for_source(source)})
 
 
 def _count(reading: Reading, number: int, tally: Tally) -> None:
@@ -223,15 +228,10 @@ def _count(reading: Reading, number: int, tally: Tally) -> None:
     if reading.dropped:
         tally.drop(number, reading.dropped)
         return
-    record = reading.records[0]
-    columns = ", ".join(role if role == name else f"{role} from {name}" for role, name in sorted(reading.used.items()))
-    form = "as plain text" if record.is_plain else "as chat turns"
-    chats = [] if record.is_plain else [record.prompt, *(answer.content for answer in record.answers)]
-    if any(turn.role not in USUAL_ROLES for turns in chats for turn in turns):
-        form += ", with a role that is not system, user, assistant or tool"
-    tally.layouts[f"{columns}; {form}"] += 1
-    tally.chats += not record.is_plain
+    tally.layouts[reading.layout] += 1
+    tally.chats += not reading.records[0].is_plain
     tally.could_be_chats += reading.could_be_chat
+    tally.guessed_prompts += reading.guessed_prompt
     tally.answers_left_out += reading.answers_left_out
 
 

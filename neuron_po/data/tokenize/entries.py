@@ -71,6 +71,8 @@ class Tally:
     chats: int = 0
     could_be_chats: int = 0
     """Rows of plain strings that would be turns in a file of chats, under a model's template."""
+    guessed_prompts: int = 0
+    """Records with no prompt but the words that their answers open with."""
     mapped_roles: Counter[str] = field(default_factory=Counter)
     """In how many rows each role of `dataset.columns` has a value."""
 
@@ -108,6 +110,7 @@ class Tally:
         self.answers_left_out += other.answers_left_out
         self.chats += other.chats
         self.could_be_chats += other.could_be_chats
+        self.guessed_prompts += other.guessed_prompts
         self.mapped_roles.update(other.mapped_roles)
 
 

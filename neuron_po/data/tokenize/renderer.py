@@ -129,6 +129,14 @@ class Renderer:
         """The tokens that are never split."""
         return {token.content: number for number, token in self.tokenizer.added_tokens_decoder.items()}
 
+    def opens_with_marker(self, text: str) -> bool:
+        return (tag := TAG.match(text)) is not None and tag[0] in self.markers
+
+    def opens_reasoning(self, text: str) -> bool:
+        """Or a channel, or anything else that has a token of its own."""
+        text = text.lstrip()
+        return text.startswith(f"<{self.dialect.reasoning_tag}>") or self.opens_with_marker(text)
+
     def template_stops(self) -> list[int]:
         """The token that ends an answer, and the one that ends a tool call."""
         if not (ends_turn := self._markers_in(self.closing)[:1]):

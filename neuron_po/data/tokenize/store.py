@@ -25,7 +25,7 @@ from neuron_po import console
 from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.sources.raw import BadRecord, RawRecord
 from neuron_po.data.sources.sources import Reader
-from neuron_po.data.tokenize.encoding import Encoder, Mode
+from neuron_po.data.tokenize.encoding import Encoder, Mode, with_source
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.errors import Refused
@@ -157,7 +157,7 @@ def _write(
 ) -> list[Tally]:
     tallies, written = list[Tally](), dict.fromkeys(_OFFSETS, 0)
     for number, (source, own_reader) in enumerate(reader.per_source()):
-        encoder = Encoder(job.model_copy(update={"dataset": job.dataset.for_source(source)}), renderer, mode)
+        encoder = Encoder(with_source(job, source), renderer, mode)
         first_record, tally = sum(tally.rows for tally in tallies), Tally()
         tallies.append(tally)
         with closing(_encode(encoder, own_reader, first_record)) as chunks:
@@ -175,6 +175,11 @@ def _write(
                 for name, file in files.items():
                     file.write(getattr(chunk, name).tobytes())
                 advance(chunk.tally.rows)
+        if 0 < tally.guessed_prompts < tally.layouts.total() and mode == "examples" and not job.dataset.literal:
+            raise Refused(
+                f"{reader.key}: {tally.guessed_prompts} record(s) have no prompt, unlike the others. Add it, or remove "
+                "them. If the words that their answers open with are the prompt, make them a source of their own."
+            )
         for role, column in ((source and source.columns) or {}).items():
             if column and tally.layouts and role not in tally.mapped_roles:
                 raise Refused(f"{reader.key}: columns.{role} names {column!r}, which no record of {source.path} has.")
