@@ -143,7 +143,7 @@ def _answered_in(reader: Reader, job: Job, skipped: list[str]) -> Iterator[Answe
             skipped.append(skip_or_refuse(job, raw, error))
             continue
         assert isinstance(raw.content, dict)
-        record = {key: value for key, value in prompt_record(parsed, raw).items() if key != name}
+        record = {key: value for key, value in prompt_record(parsed, columns, with_system=False).items() if key != name}
         kept = {
             f"earlier_{key}" if column_key(key) in _EARLIER_ORDER else key: value for key, value in raw.content.items()
         }
