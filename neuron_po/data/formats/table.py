@@ -126,7 +126,7 @@ def _has_a_best_answer(columns: Columns) -> bool:
     if RANKING_ROLES & columns.mapped:
         return True
     name = rankings.listed_column(columns)
-    if not name or _has_text_response(columns) or not rankings.order_column(columns, name):
+    if not name or columns.find("response") not in (None, name) or not rankings.order_column(columns, name):
         return False
     return not _is_answered(columns) and not _is_text(columns)
 
