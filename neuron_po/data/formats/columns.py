@@ -60,7 +60,6 @@ NAMES: Names = _LITERAL_NAMES | {
 }
 _NUMBERED = {f"response_{mark}" for mark in "012ab"} | {"response1", "response2"}
 COLUMNS_LISTED = 20
-ANSWER_ROLES = ()
 
 
 def known_columns(data: Data) -> set[str]:
@@ -106,9 +105,6 @@ class Columns:
         kept = {*names, *(column_key(name).partition(".")[0] for name in mapping.values() if name)}
         ignored = [*self.data.ignore, *(name for name in self.content if column_key(name) not in kept)]
         return Columns(self.raw, self.data.model_copy(update={"columns": mapping, "ignore": ignored}))
-
-    def names_of(self, _: object) -> set[str]:
-        return {"responses", "finish_reasons", "scores", "token_ids", "logprobs"}
 
     def get(self, name: str) -> Any:
         if name in self.values or "." not in name:

@@ -105,8 +105,6 @@ class Reader:
             )
             yield from islice(chain.from_iterable(map(_like_the_first, files)), one.max_records)
 
-    rows, expected_rows = records, expected_records
-
 
 def as_reader(given: Any, key: str) -> Reader:
     return given if isinstance(given, Reader) else Reader(given, key)
