@@ -69,7 +69,7 @@ def rows_of(part: str, options: argparse.Namespace) -> list[sets.Row]:
 
 
 @dataclass
-class Generations:
+class Comparison:
     """One set, on which all train from the same adapter and in the same order."""
 
     part: str
@@ -159,7 +159,7 @@ def main() -> None:
     claim_process()
     for part in options.sets:
         with tempfile.TemporaryDirectory() as scratch:
-            Generations(part, options, Path(scratch)).run()
+            Comparison(part, options, Path(scratch)).run()
 
 
 if __name__ == "__main__":

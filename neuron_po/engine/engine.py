@@ -249,7 +249,7 @@ class Engine:
             entries = _padded(entries, format.entries, unused_slot=examples * answers)
         empty = examples - len(loss.shares)
         # Ones, so that an empty slot's loss is finite before its share of zero removes it.
-        context = np.pad(loss.context, ((0, 0), (0, empty), (0, 0)), constant_values=1)
+        context = np.pad(np.nan_to_num(loss.context), ((0, 0), (0, empty), (0, 0)), constant_values=1)
         return LossInputs(
             entries=Entries(*map(self._put, entries)),
             context=self._put(context.astype(np.float32)),

@@ -18,7 +18,7 @@ OwnLoss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, dict[str, float]]
 """From a step's sums and its stacked `LossContext` to the gradient, and the loss among its own metrics."""
 
 
-CONTEXT_FIELDS = 6
+CONTEXT_FIELDS = 8
 
 
 class LossContext(NamedTuple):
@@ -30,8 +30,17 @@ class LossContext(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray
     baseline: np.ndarray
+    rewards: np.ndarray | float = np.nan
+    truncated: np.ndarray | float = 0.0
     token_logps: np.ndarray | None = None
-    """[2 * tokens, examples, answers], for a loss that reads tokens: the reference's, and then the sampler's."""
+    """[2 * tokens, examples, answers], for a loss that reads tokens: the reference's, and then the old policy's.
+
+    The old policy's are NaN while it is still the present one.
+    """
+
+    def of(self, places: np.ndarray) -> "LossContext":
+        stacked = self.stacked()[:, places]
+        return LossContext(*stacked[:CONTEXT_FIELDS])._replace(token_logps=stacked[CONTEXT_FIELDS:])
 
     def stacked(self) -> np.ndarray:
         fields = np.stack(np.broadcast_arrays(*self[:CONTEXT_FIELDS])).astype(np.float64)  # type: ignore[arg-type]
@@ -40,13 +49,17 @@ class LossContext(NamedTuple):
 
 def answers_of(sums: Tensor, context: Tensor) -> Answers:
     """From [examples, answers, COLUMNS + tokens] and a stacked `LossContext`."""
-    reference, tokens, ranks, labels, weights, baseline = context[:CONTEXT_FIELDS]
+    reference, tokens, ranks, labels, weights, baseline, rewards, truncated = context[:CONTEXT_FIELDS]
     score, logp, *statistics = sums[..., :COLUMNS].unbind(-1)
     entropy, correct, logits, log_collision = (statistic.detach() for statistic in statistics)
     per_example = labels[:, 0], weights[:, 0], baseline[:, 0]
-    per_token = sums[..., COLUMNS:], *context[CONTEXT_FIELDS:].movedim(0, -1).tensor_split(2, -1)
+    token_logps = reference_token_logps = old = sums[..., COLUMNS:]
+    if len(context) > CONTEXT_FIELDS:
+        reference_token_logps, old = context[CONTEXT_FIELDS:].movedim(0, -1).chunk(2, -1)
+        old = old.where(~old.isnan(), token_logps.detach())
+    sampled = rewards, truncated > 0, token_logps, reference_token_logps, old
     return Answers(
-        score, logp, entropy, correct, logits, log_collision, reference, tokens, ranks, *per_example, *per_token
+        score, logp, entropy, correct, logits, log_collision, reference, tokens, ranks, *per_example, *sampled
     )
 
 
@@ -56,7 +69,9 @@ def differentiable(gradient: np.ndarray) -> np.ndarray:
 
 
 def _unscored(context: np.ndarray) -> Answers:
-    return answers_of(torch.zeros(*context.shape[1:], COLUMNS), torch.from_numpy(context))
+    return answers_of(
+        torch.zeros(*context.shape[1:], COLUMNS + (len(context) - CONTEXT_FIELDS) // 2), torch.from_numpy(context)
+    )
 
 
 def traced_loss(name: str, objective: Objective) -> TracedLoss:
@@ -92,7 +107,11 @@ class Outcome:
     @property
     def loss(self) -> float:
         total, count = self.metrics["loss"]
-        return total / count
+        return total / (count or 1)
+
+    @classmethod
+    def empty(cls) -> "Outcome":
+        return cls({"loss": (0.0, 0.0)}, np.zeros(0), np.zeros((0, 2)))
 
     @classmethod
     def joined(cls, parts: list["Outcome"]) -> "Outcome":
@@ -110,7 +129,7 @@ class StepLoss:
 
     def __init__(self, objective: Objective, context: LossContext, own: OwnLoss | None = None) -> None:
         self.objective, self.own, self.context = objective, own, context.stacked()
-        unscored = _unscored(self.context)
+        self.unscored = unscored = _unscored(self.context)
         self.shares = unscored.weights / (float(unscored.weights.sum()) or 1)
         self.numbers = objective.hyperparameters(unscored)
         self.hyper = {name: torch.tensor([number], dtype=torch.float64) for name, number in self.numbers.items()}

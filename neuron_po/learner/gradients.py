@@ -1,5 +1,6 @@
 """A minibatch's loss and gradient, for any objective."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,10 @@ from neuron_po.engine.loss import LossContext, Outcome, OwnLoss, StepLoss
 from neuron_po.engine.programs import COLUMNS, SCORE
 from neuron_po.engine.state import AdapterState
 from neuron_po.learner.minibatch import Minibatch, resized
-from neuron_po.learner.passes import Passes
+from neuron_po.learner.passes import Passes, Work
 from neuron_po.model.network.routing import balancing_loss
+
+_BY_SOURCE = ("loss", "rewards/accuracies", "accuracy")
 
 
 class NotFinite(ArithmeticError):
@@ -32,12 +35,16 @@ class MinibatchLoss:
     """With the reference's scores, if the loss needs them."""
     own_loss: OwnLoss | None
     router_coefficient: float
+    temperature: float = 1.0
+    is_reference: bool = False
+    """Whether the policy still is the reference. Only rounding then parts their scores, and no metric may show it."""
 
     def __post_init__(self) -> None:
         self.counts = self.passes.scored_tokens(self.batch.examples)
         self.tokens = int(self.counts.max()) if self.own_loss or self.passes.objective.reads_tokens else 0
         """How many of an answer's tokens the loss sees one by one."""
-        self.loss = StepLoss(self.passes.objective, self._context(), self.own_loss)
+        self.context = self._context()
+        self.loss = StepLoss(self.passes.objective, self.context, self.own_loss)
         self._values: dict[str, float] | None = None
         self._router_loss: float | None = None
         self._results: list[Scores] = []
@@ -45,19 +52,24 @@ class MinibatchLoss:
     def _context(self) -> LossContext:
         batch, (examples, answers) = self.batch, self.counts.shape
 
-        def padded(array: np.ndarray | None, columns: int) -> np.ndarray:
-            return np.zeros((examples, answers, columns)) if array is None else resized(array, (answers, columns))
+        def padded(array: np.ndarray | None, *columns: int, absent: float = 0) -> np.ndarray:
+            shape = answers, *columns
+            return np.full((examples, *shape), absent, float) if array is None else resized(array, shape, absent)
 
-        reference = padded(batch.reference, 1 + self.tokens)
-        token_logps = np.concatenate([reference[..., 1:], padded(batch.old_token_logps, self.tokens)], -1)
+        reference, old = (
+            padded(batch.reference, 1 + self.tokens),
+            padded(batch.old_token_logps, self.tokens, absent=np.nan),
+        )
         return LossContext(
             reference=reference[..., 0],
             tokens=np.maximum(self.counts, 1),
-            ranks=resized(batch.ranks, [answers], fill=-1),
+            ranks=padded(batch.ranks, absent=-1),
             labels=batch.labels[:, None],
             weights=batch.weights[:, None],
             baseline=self._baseline()[:, None],
-            token_logps=np.moveaxis(token_logps, -1, 0),
+            rewards=padded(batch.rewards, absent=np.nan),
+            truncated=padded(batch.truncated),
+            token_logps=np.moveaxis(np.concatenate([reference[..., 1:], old], -1), -1, 0),
         )
 
     def _baseline(self) -> np.ndarray:
@@ -72,11 +84,12 @@ class MinibatchLoss:
 
     def start(self, seed: Seed) -> None:
         """Add the gradient to the state's."""
-        passes, gradient, router_weights = self.passes, None, None
-        work = self.batch.work = self.batch.work or passes.prepare(self.batch.examples)
-        is_on_host = self.own_loss or passes.objective.couples_examples or work.splits_examples
+        passes, objective, gradient, router_weights = self.passes, self.passes.objective, None, None
+        work = self.batch.work = self.batch.work or self._pack()
+        is_on_host = self.own_loss or objective.couples_examples or work.splits_examples
+        is_linear = objective.is_linear_on_policy and not self.own_loss and self.batch.old_token_logps is None
         # A loss over the whole step needs all of its scores before any gradient: one more forward pass.
-        if is_on_host or self.router_coefficient:
+        if (is_on_host and not is_linear) or self.router_coefficient:
             scored = passes.score(self.state, work, seed, self.tokens)
             _require_finite(scored.sums)
             if is_on_host:
@@ -84,23 +97,45 @@ class MinibatchLoss:
             if scored.router_load is not None:
                 self._router_loss, router_weights = balancing_loss(scored.router_load)
                 router_weights *= self.router_coefficient
+        elif is_linear:
+            gradient, _ = self.loss.differentiate(np.zeros((*self.counts.shape, COLUMNS + self.tokens)))
         self._results = passes.accumulate(self.state, work, self.loss, gradient, seed, router_weights)
+
+    def _pack(self) -> Work:
+        # Every example counts in the routers' load, and in a loss that we do not know.
+        runs_all = self.own_loss or self.router_coefficient
+        skipped = () if runs_all else set(np.flatnonzero(~self.passes.objective.has_gradient(self.loss.unscored)))
+        return self.passes.prepare(self.batch.examples, skipped=skipped, temperature=self.temperature)
 
     def outcome(self) -> Outcome:
         assert self.batch.work is not None
         sums = self.passes.gather(self.batch.work, self._results, self.tokens).sums
         outcome = self._outcome(sums, 1.0)
         _require_finite(sums, outcome.loss)
+        if self.batch.old_token_logps is None:
+            self.batch.old_token_logps = sums[..., COLUMNS:]
         return outcome
 
-    def evaluate(self) -> Outcome:
-        """With no gradient. Its loss counts by its examples in a mean of several."""
-        scored = self.passes.score_all(self.state, self.batch.examples, "Evaluating", self.tokens)
+    def evaluate(self, parts: Mapping[str, np.ndarray]) -> Outcome:
+        """With no gradient. Its loss counts by its examples in a mean of several.
+
+        Each of `parts` names some of the examples, which also get their metrics under that name.
+        """
+        passes, objective = self.passes, self.passes.objective
+        scored = passes.score_all(self.state, self.batch.examples, "Evaluating", self.tokens, self.temperature)
         if scored.router_load is not None:
             self._router_loss = balancing_loss(scored.router_load)[0]
-        return self._outcome(scored.sums, len(self.batch.examples))
+        outcome = self._outcome(scored.sums, len(self.batch.examples))
+        for name, places in parts.items():
+            loss = StepLoss(objective, self.context.of(places), self.own_loss)
+            metrics = loss.outcome(scored.sums[places], weight=len(places)).metrics
+            outcome.metrics |= {f"{name}_{key}": metrics[key] for key in _BY_SOURCE if key in metrics}
+        return outcome
 
     def _outcome(self, sums: np.ndarray, weight: float) -> Outcome:
+        if self.is_reference:
+            self.context = self.context._replace(reference=sums[..., SCORE], baseline=0 * self.context.baseline)
+            self.loss = StepLoss(self.passes.objective, self.context, self.own_loss)
         outcome = self.loss.outcome(sums, self._values, weight)
         if self._router_loss is not None:
             outcome.metrics["loss"] = weight * (outcome.loss + self.router_coefficient * self._router_loss), weight

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -71,6 +71,8 @@ class Learner:
         self.state = self.engine.load(model.adapter)
         self._minibatches = 0
         """Since the last update. Each has dropout masks of its own."""
+        self.has_moved = False
+        """Whether the adapter is no longer the one that it opened with."""
         self._samplings = 0
         self._observed: list[tuple[np.ndarray, np.ndarray]] = []
         self._is_closed = False
@@ -87,6 +89,10 @@ class Learner:
 
     def forward_backward(self, rows: Any, loss: Callable[[Answers], Any] | None = None) -> dict[str, float]:
         """Add the gradient of the records' mean loss, or of `loss`. Returns the metrics of a log entry."""
+        if self.objective.needs_reward:
+            raise Refused(
+                f"forward_backward: {self.job.type} samples its own examples. Use `train`, or type: dpo with `loss=`."
+            )
         with self._call() as scratch:
             examples = self.model.read(DataSource.of(rows, "rows", scratch), cache=False)
             examples.require_some()
@@ -199,7 +205,7 @@ class Learner:
     def backward(self, batch: Minibatch, own_loss: OwnLoss | None = None) -> MinibatchLoss:
         """Start adding the minibatch's gradient. The result's `outcome` waits for the device."""
         seed = [self.job.train.seed, self.state.step] + [self._minibatches] * bool(self._minibatches)
-        loss = self._loss_of(batch, own_loss)
+        loss = self._loss_of(batch, own_loss, self.engine.spec.has_dropout)
         loss.start(seed if self.engine.spec.has_dropout else None)
         self._minibatches += 1
         return loss
@@ -217,11 +223,14 @@ class Learner:
         )
         grad_norm = float(self.engine.update(self.state, step).cpu())
         self.state.step += math.isfinite(grad_norm)
+        self.has_moved |= learning_rate > 0
         self._minibatches = 0
         return grad_norm
 
-    def evaluate(self, batch: Minibatch, own_loss: OwnLoss | None = None) -> Outcome:
-        return self._loss_of(batch, own_loss).evaluate()
+    def evaluate(
+        self, batch: Minibatch, own_loss: OwnLoss | None = None, parts: Mapping[str, np.ndarray] | None = None
+    ) -> Outcome:
+        return self._loss_of(batch, own_loss, has_dropout=False).evaluate(parts or {})
 
     @cached_property
     def reference(self) -> tuple[Passes, AdapterState]:
@@ -231,19 +240,27 @@ class Learner:
         learner = Learner.on(separate, Device(self.device.backend, self.ranks, self.device.graphs))
         return learner.passes, learner.state
 
-    def _loss_of(self, batch: Minibatch, own_loss: OwnLoss | None) -> MinibatchLoss:
+    def _loss_of(self, batch: Minibatch, own_loss: OwnLoss | None, has_dropout: bool) -> MinibatchLoss:
         needs_reference = self.objective.needs_reference or (own_loss and not self.objective.is_reward_model)
         if needs_reference and batch.reference is None:
             batch.reference = self._score_reference(batch.examples, bool(own_loss) or self.objective.reads_tokens)
         if batch.mismatched and batch.mismatched_reference is None:
             mismatched = [example for step in batch.mismatched for example in step]
             batch.mismatched_reference = self._score_reference(mismatched, per_token=False)[:, 0, 0]
-        return MinibatchLoss(self.passes, self.state, batch, own_loss, self.model.setup.router_coefficient)
+        is_reference = bool(needs_reference and not (self.has_moved or self.job.reference or has_dropout))
+        coefficient = self.model.setup.router_coefficient
+        return MinibatchLoss(self.passes, self.state, batch, own_loss, coefficient, self._temperature, is_reference)
+
+    @property
+    def _temperature(self) -> float:
+        return self.job.sampling.temperature if self.objective.scores_at_sampling_temperature else 1.0
 
     def _score_reference(self, examples: Sequence[Example], per_token: bool) -> np.ndarray:
         passes, state = self.reference
         tokens = int(passes.scored_tokens(examples).max()) if per_token else 0
-        return reference_columns(passes.score_all(state, examples, "Scoring the reference", tokens).sums)
+        return reference_columns(
+            passes.score_all(state, examples, "Scoring the reference", tokens, self._temperature).sums
+        )
 
 
 def _on_this_process(model: Model) -> Model:

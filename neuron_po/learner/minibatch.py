@@ -25,7 +25,10 @@ class Minibatch:
     """[examples, answers, 1 + tokens]: each answer's score and its tokens' log-probabilities. None: not yet scored."""
     mismatched_reference: np.ndarray | None = None
     """The reference's score of each mismatched example."""
+    rewards: np.ndarray | None = None
+    truncated: np.ndarray | None = None
     old_token_logps: np.ndarray | None = None
+    """For sampled answers, as in `Answers`. The last is set once a step has trained on them."""
     work: Work | None = None
     """Once it is packed."""
 

@@ -67,23 +67,30 @@ class Passes:
         return max([least, *(len(example.answers) for example in examples)])
 
     def prepare(
-        self, examples: Sequence[Example], rounds: list[Round] | None = None, skipped: Collection[int] = ()
+        self,
+        examples: Sequence[Example],
+        rounds: list[Round] | None = None,
+        skipped: Collection[int] = (),
+        temperature: float = 1.0,
     ) -> Work:
         """`rounds` are some of `packer(examples).rounds(examples)`. The examples in `skipped` are not run."""
         parts = [(n, part) for n, one in enumerate(examples) if n not in skipped for part in self._parts_of(one)]
         listed = [Example(examples[number].prompt, examples[number].answers[answers]) for number, answers in parts]
-        packer, tail_weight, chains = self.packer(examples), self.objective.tail_weight, []
+        packer, tail_weight, chains = self.packer(listed), self.objective.tail_weight, []
         for one in packer.rounds(listed) if rounds is None else rounds:
             rows = one.rows_of(self.mesh.data_rank, self.mesh.data_size)
             # Filler only keeps lock-step devices in step.
             if rows or self.backend.choice.chip:
                 chains.append(build_chain(packer.format, listed, rows, one.length, one.is_long, tail_weight))
+                chains[-1].temperature = temperature
         return Work(examples, parts, chains, self.answer_slots(examples))
 
     def _parts_of(self, example: Example) -> list[slice]:
         format, count = self.engine.format, len(example.answers)
         is_too_long = format.kind == "trees" and example.size > format.example_tokens
-        if self.backend.skips_padding or not (count > format.answers or is_too_long):
+        # Where shapes may change, single answers keep a large group's rows short.
+        splits = self.objective.takes.whole_groups or not self.backend.skips_padding
+        if not (splits and (count > format.answers or is_too_long)):
             return [slice(0, count)]
         if self.objective.tail_weight != 1:
             raise Refused(f"loss.ld_alpha: a pair has {example.size} tokens and must fit whole. Raise `context`.")
@@ -144,17 +151,19 @@ class Passes:
         gathered = Gathered(self.ranks.sum(sums))
         if self.engine.spec.balances_routers:
             loads = [load.cpu().numpy() for scores in own for load in scores.router_loads]
-            # The first rank always has a chain, so it knows the shape.
+            # If any rank has a chain the first does, so it knows the shape.
             shape = self.ranks.share(loads[0].shape if loads else None)
             gathered.router_load = self.ranks.sum(sum(loads, np.zeros(shape))) if shape else None
         return gathered
 
-    def score_all(self, state: AdapterState, examples: Sequence[Example], label: str, tokens: int = 0) -> Gathered:
+    def score_all(
+        self, state: AdapterState, examples: Sequence[Example], label: str, tokens: int = 0, temperature: float = 1.0
+    ) -> Gathered:
         """Any number of examples, a window at a time."""
         sums, loads = np.zeros((len(examples), self.answer_slots(examples), COLUMNS + tokens)), []
         with console.progress(label, len(examples)) as advance:
             for start in range(0, len(examples), self.window):
-                work = self.prepare(examples[start : start + self.window])
+                work = self.prepare(examples[start : start + self.window], temperature=temperature)
                 part = self.score(state, work, tokens=tokens)
                 sums[start : start + self.window, : work.answers] = part.sums
                 loads += [] if part.router_load is None else [part.router_load]

@@ -42,12 +42,16 @@ class Answers:
     """[examples]"""
     baseline: Tensor
     """[examples]: the mean log-ratio of the step's prompts with one another's answers, where the loss needs it."""
+    rewards: Tensor
+    """For sampled answers: what the job's `reward` gave each, and NaN where it gave none."""
+    truncated: Tensor
+    """For sampled answers: true where one met the token limit."""
     token_logps: Tensor
     """[examples, answers, tokens]: each scored token's log-probability, with a gradient; 0 past an answer's end."""
     reference_token_logps: Tensor
     """The same under the reference; zero where there is none."""
     old_token_logps: Tensor
-    """The same under the policy that wrote the answer, once training has moved on from it; otherwise zero."""
+    """The same under the policy that wrote the answer, with no gradient. Without `loss.num_iterations`, this one."""
 
     @property
     def token_mask(self) -> Tensor:

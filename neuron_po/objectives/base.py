@@ -36,8 +36,8 @@ class Option:
 
 
 def beta_option(losses: Collection[str]) -> Option:
-    description = "How tightly the policy is held to the reference. Default: 0.1."
-    return Option(Positive, description, default=0.1, read_by=(*losses, FUNCTION))
+    description = "How tightly the policy is held to the reference. Default: 0.1; for grpo 0, and for its rloo 0.05."
+    return Option(NotNegative, description, default=0.1, read_by=(*losses, FUNCTION))
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Takes:
     """A pair is read as two examples, labelled 1 and 0."""
     every_turn: bool = False
     """All of a conversation's assistant turns are the answer, and a bare text is one too."""
+    whole_groups: bool = False
+    """An example is all of a prompt's sampled answers with their rewards, also where those are equal."""
     overlong: Literal["truncate", "drop"] = "truncate"
 
     @property
@@ -79,9 +81,11 @@ class Objective:
     remedy_for_falling_logps: ClassVar[str] = ""
     remedy_for_length_bias: ClassVar[str] = ""
 
-    def __init__(self, given: Mapping[str, Any], roles: Collection[str] = (), answers: int = 2) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], roles: Collection[str] = (), answers: int = 2, max_new_tokens: int = 0
+    ) -> None:
         """`given` is the job's `loss` section, `roles` those in `dataset.columns`, and `answers` `dataset.answers`."""
-        self.given = given
+        self.given, self.max_new_tokens = given, max_new_tokens
         self.losses: list[str] = [FUNCTION] if given.get("function") else given.get("type") or [self.default(roles)]
         self.takes = self.data_taken(roles)
         self.answers = answers if self.takes.answers == 2 else 1
@@ -112,6 +116,8 @@ class Objective:
 
     def check(self) -> None:
         """Raise ValueError, naming the key, for options that do not go together."""
+        if self.reads("beta") and self.option("beta") == 0:
+            raise ValueError("loss.beta: must be above 0")
 
     @property
     def needs_reference(self) -> bool:
@@ -131,6 +137,15 @@ class Objective:
     def reads_tokens(self) -> bool:
         """Whether the loss reads `Answers.token_logps`, which only the host has."""
         return self.losses == [FUNCTION]
+
+    @property
+    def is_linear_on_policy(self) -> bool:
+        """Whether, on answers that the policy has just written, the gradient is known before they are scored."""
+        return False
+
+    def has_gradient(self, answers: Answers) -> Tensor:
+        """[examples], before any scores. An example that has none is not run through the model."""
+        return answers.present.any(1)
 
     @property
     def iterations(self) -> int:

@@ -65,6 +65,13 @@ OPTIONS = {
         read_by=[name for name in PAIR_LOSSES if name not in ("orpo", "simpo", "cpo")],
         off=False,
     ),
+    "sft_per_answer": Option(
+        bool,
+        "Average the SFT term within each answer, then over answers. Default: false, one mean over the step.",
+        default=False,
+        read_by=("sft", "orpo", "cpo", "simpo"),
+        off=False,
+    ),
     "sync_ref_model": Option(
         bool,
         "TR-DPO: move the reference's adapter towards the policy's now and then. Default: false.",
@@ -97,6 +104,7 @@ class Dpo(Objective):
         return Takes(answers=2)
 
     def check(self) -> None:
+        super().check()
         changed = self.reported_options()
         if "exo_pair" in self.losses and self.option("label_smoothing") == 0:
             raise ValueError("loss.label_smoothing: exo_pair takes its logarithm, so it must be above 0")
@@ -146,7 +154,7 @@ class Dpo(Objective):
         return "reverse_kl" if at_limit else self.option("f_divergence_type")
 
     def graph_choices(self) -> list[str]:
-        return [self.divergence, *["use_weighting"] * self.needs_collision]
+        return [self.divergence, *filter(self.option, ("use_weighting", "sft_per_answer"))]
 
     def prepare(self, labels: np.ndarray, weights: np.ndarray) -> list[str]:
         if self._uses(SORTING) and weights.min() != weights.max():
@@ -161,7 +169,7 @@ class Dpo(Objective):
         return Pairs(answers.ranks).mean(better(answers.tokens))
 
     def example_losses(self, answers: Answers, hyper: Hyperparameters) -> Tensor:
-        pair, pairs = Pair(answers, hyper, self.divergence), Pairs(answers.ranks)
+        pair, pairs = Pair(answers, hyper, self.divergence, self.option("sft_per_answer")), Pairs(answers.ranks)
         terms = [hyper[f"weight {place}"] * self._loss(name, pair, pairs) for place, name in enumerate(self.losses)]
         return sum(terms[1:], terms[0])
 

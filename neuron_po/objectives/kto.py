@@ -56,9 +56,9 @@ class Kto(Objective):
 
     def prepare(self, labels: np.ndarray, weights: np.ndarray) -> list[str]:
         good, bad = weights[labels == 1].sum(), weights[labels == 0].sum()
+        self.class_ratio = float(good / bad) if good and bad else 1.0
         if not good or not bad:
             return [f"every example is {'desirable' if good else 'undesirable'}. Check the label column."]
-        self.class_ratio = float(good / bad)
         even = self.option("desirable_weight") * self.class_ratio
         ratio = even / self.undesirable_weight()
         if LEAST_RATIO <= round(ratio, 2) <= MOST_RATIO or not self.reads("undesirable_weight"):

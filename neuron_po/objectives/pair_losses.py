@@ -26,8 +26,8 @@ DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class Pair:
     """The terms that the losses are written in."""
 
-    def __init__(self, answers: Answers, hyper: Hyperparameters, divergence: str) -> None:
-        self.answers, self.hyper = answers, hyper
+    def __init__(self, answers: Answers, hyper: Hyperparameters, divergence: str, sft_per_answer: bool) -> None:
+        self.answers, self.hyper, self.sft_per_answer = answers, hyper, sft_per_answer
         self.beta, self.smoothing = hyper["beta"], hyper["label_smoothing"]
         rewards = self.beta * answers.log_ratio
         self.chosen, self.rejected = better(rewards), worse(rewards)
@@ -41,7 +41,9 @@ class Pair:
         return -(1 - self.smoothing) * log_sigmoid(margin) - self.smoothing * log_sigmoid(-margin)
 
     def nll(self) -> Tensor:
-        """The pair's part of the mean negative log-likelihood over the step's chosen tokens."""
+        """The pair's part of the mean negative log-likelihood over the step's chosen tokens, or answers."""
+        if self.sft_per_answer:
+            return -better(self.answers.logp / self.answers.tokens)
         return -better(self.answers.logp) * self.hyper["examples_per_token"]
 
 

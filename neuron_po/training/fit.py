@@ -1,27 +1,28 @@
 """A run from start to end: check all that can be known, load, score the reference, loop, and export."""
 
 import os
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from neuron_po import console
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.distributed.signals import StopRequest, handling
 from neuron_po.exporting.shipping import write_into_run
-from neuron_po.files import digest_files, digest_json, home, read_json, require_writable
+from neuron_po.files import home, read_json, require_writable
 from neuron_po.job import Job
 from neuron_po.learner.device import Device, open_device
 from neuron_po.learner.graphs import Graphs
+from neuron_po.learner.learner import Learner
 from neuron_po.learner.own_loss import PlainLoss, import_loss, on_first_rank
 from neuron_po.planning import summary
 from neuron_po.reports import terminal
 from neuron_po.reports.trackers import tracking
+from neuron_po.rewards import Reward, open_reward
+from neuron_po.rewards.functions import Bridge
 from neuron_po.runs import checkpoints, exports
 from neuron_po.runs.folder import RUN, RunFolder
 from neuron_po.runs.history import History
-from neuron_po.runs.identity import check_own_loss
 from neuron_po.runs.inputs import require_inputs_outside
 from neuron_po.runs.s3.mirror import writable
 from neuron_po.runs.starting import find_start
@@ -31,9 +32,11 @@ from neuron_po.training.callbacks import Listener
 from neuron_po.training.identity import Run, check_run
 from neuron_po.training.loading import load_learner
 from neuron_po.training.loop import Loop, OnLog, timing
+from neuron_po.training.on_policy import OnPolicySteps
 from neuron_po.training.outputs import Outputs, write_job
 from neuron_po.training.reference import MovingReference
 from neuron_po.training.steps import Steps
+from neuron_po.training.user_functions import RecordedLoss, require_same_loss, require_same_reward
 
 
 def fit(
@@ -46,7 +49,7 @@ def fit(
     overwrite: bool = False,
     command: str | None = None,
     own_loss: PlainLoss | None = None,
-    loss_source: str | None = None,
+    reward_bridge: Bridge | None = None,
     listener: Listener | None = None,
     device: Device | None = None,
     until: int | None = None,
@@ -59,18 +62,22 @@ def fit(
     with handling(stop), ExitStack() as stack:
         folder = _claim_folder(job, ranks, stack)
         start = find_start(job, folder, overwrite, ranks)
-        job, previous = start.job, start.previous
-        if ranks.leads and job.loss.function:
-            if own_loss is None:
-                own_loss, loss_source = import_loss(job.loss.function), _source_digest(job.loss.function)
-            if previous and previous.loss_source:
-                check_own_loss(previous, loss_source, job.output_dir)
+        job = start.job
+        if ranks.leads and job.loss.function and own_loss is None:
+            own_loss = import_loss(job.loss.function)
+        shared_loss = on_first_rank(own_loss, ranks) if job.loss.function else None
         with timing(checking, "load"):
             run = check_run(start, folder, ranks, train_dataset, eval_dataset)
-        run.record.loss_source = loss_source
+        if run.previous and shared_loss:
+            require_same_loss(run, shared_loss, ranks)
         if run.previous and run.previous.finished:
+            if job.reward:
+                require_same_reward(run, stack.enter_context(_reward_of(run, ranks, reward_bridge)), ranks)
             _complete_packaging(run, ranks)
             return _result(run, ranks)
+        # With only functions, a mistake in one is met before any model loads.
+        has_only_functions = job.reward and all(source.is_function for source in job.reward)
+        reward = stack.enter_context(_reward_of(run, ranks, reward_bridge)) if has_only_functions else None
 
         graphs = device.graphs if device else Graphs(run.model.setup, ranks, require_cache)
         outputs = _announce(run, graphs)
@@ -91,8 +98,14 @@ def fit(
             moments = checkpoint.exp_avg, checkpoint.exp_avg_sq
             learner.state = learner.engine.load(checkpoint.adapter, moments, history.step)
         moving = MovingReference.of(learner, checkpoint.reference if checkpoint else None)
-        shared_loss = on_first_rank(own_loss, ranks) if job.loss.function else None
-        steps = Steps(run.schedule, learner, reference, moving, shared_loss)
+        loss = RecordedLoss(shared_loss, folder.path) if shared_loss else None
+        if job.reward:
+            reward = reward or stack.enter_context(_reward_of(run, ranks, reward_bridge, learner))
+            if run.previous:
+                require_same_reward(run, reward, ranks)
+            steps: Steps = OnPolicySteps(run.schedule, learner, reward, outputs, moving, loss)
+        else:
+            steps = Steps(run.schedule, learner, reference, moving, loss)
 
         loop = Loop(steps, outputs, history, checkpoint.best if checkpoint else None, stop, loggers, listener)
         adapter = loop.run(until)
@@ -113,9 +126,12 @@ def _claim_folder(job: Job, ranks: Ranks, stack: ExitStack) -> RunFolder:
     return folder
 
 
-def _source_digest(function: str) -> str:
-    file, _, name = function.rpartition(":")
-    return digest_json([digest_files([Path(file)]), name])
+def _reward_of(
+    run: Run, ranks: Ranks, bridge: Bridge | None, policy: Learner | None = None
+) -> AbstractContextManager[Reward]:
+    prompts = run.schedule.examples
+    columns = {name for number in range(len(prompts.rows)) for name in prompts.record(number)}
+    return open_reward(run.given.reward or [], ranks, bridge=bridge, columns=columns, policy=policy)
 
 
 def _announce(run: Run, graphs: Graphs) -> Outputs:

@@ -52,7 +52,7 @@ def load_learner(
             outputs.keep_reference(scores.stored)
 
     reference = missing = None
-    if model.job.objective.needs_reference:
+    if model.job.objective.needs_reference and not model.job.reward:
         reference = ReferenceScores(schedule, model.model_spec.stock_config.is_encoder_decoder)
         kept = ranks.share_array(read_scores(outputs.folder.path / SCORES) if ranks.leads else None)
         missing = None if reference.recall(kept) else reference
@@ -68,6 +68,6 @@ def load_learner(
         graphs.settle()
     if missing:
         score_reference(missing, learner)
-    examples = schedule.examples
-    learner.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
+    if not (examples := schedule.examples).prompts_only:
+        learner.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
     return learner, reference

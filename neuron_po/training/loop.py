@@ -15,6 +15,7 @@ from neuron_po.engine.loss import Outcome
 from neuron_po.errors import Interrupted, RunFailed
 from neuron_po.learner.own_loss import LossFailed
 from neuron_po.reports import terminal
+from neuron_po.rewards import RewardFailed
 from neuron_po.runs.checkpoints import Checkpoint
 from neuron_po.runs.folder import RunFolder
 from neuron_po.runs.history import History, averages
@@ -22,6 +23,7 @@ from neuron_po.runs.view import without_tied_accuracy
 from neuron_po.training.callbacks import Kind, Listener
 from neuron_po.training.insights import note_samples
 from neuron_po.training.steps import Steps
+from neuron_po.training.user_functions import RecordedLoss
 
 OnLog = Callable[[dict[str, Any]], None]
 
@@ -76,20 +78,22 @@ class Loop:
             with timing(history, "closing"):
                 self._evaluate_start()
         elif self._evaluation_is_due():
-            # The user's loss failed on the held-out data, after this step was taken.
+            # The user's loss or reward failed on the held-out data, after this step was taken.
             self._evaluate()
             self._save()
         with console.progress("Training", self.schedule.steps, history.step) as advance:
-            while not self.done and not self.stopped:
+            while not self.done and not (self.stopped and self.steps.can_save):
                 self._step()
                 advance(1)
                 self.stopped |= history.step >= last_step
                 if self._evaluation_is_due():
                     with timing(history, "closing" if self.done else "evaluation"):
                         self._evaluate()
+                if not (self.done or self.steps.can_save):
+                    continue
                 overdue = time.monotonic() - self._saved_at > 60 * (self.settings.save_minutes or math.inf)
                 signalled, overdue, stopped = self.ranks.sum([self.stop.asked, overdue, self.stopped])
-                if self.done or signalled or overdue or stopped or _every(history.step, self.every.save):
+                if self.done or signalled or overdue or stopped or self._save_is_due():
                     with timing(history, "closing" if self.done else "saving"):
                         self._save()
                 if signalled and not self.done:
@@ -97,37 +101,41 @@ class Loop:
         return self.learner.state.weights.cpu() if self.best is None else self.best
 
     @contextmanager
-    def _saving_if_the_loss_fails(self, when: str) -> Iterator[None]:
+    def _saving_if_a_function_fails(self, when: str) -> Iterator[None]:
         try:
             yield
-        except LossFailed as error:
-            if self._saved_step < self.history.step:
+        except (LossFailed, RewardFailed) as error:
+            if self._saved_step < self.history.step and self.steps.can_save:
                 self._save()
             raise RunFailed(f"{when}: {error}") from None
 
     def _step(self) -> None:
         history, number = self.history, self.history.step
-        members = self.schedule[number].examples
-        with self._saving_if_the_loss_fails(f"Step {number + 1}"), timing(history, "steps"):
-            outcome, grad_norm = self.steps.train(number)
+        with self._saving_if_a_function_fails(f"Step {number + 1}"), timing(history, "steps"):
+            outcome, grad_norm, examples, tokens = self.steps.train(number)
         history.step += 1
         history.add(outcome.metrics)
         history.total_loss += outcome.loss
-        history.examples += len(members)
-        history.tokens += int(self.examples.sizes[members].sum())
+        history.examples += examples
+        history.tokens += tokens
         # As in transformers the last few steps get no entry, unless the run would then have none.
-        would_have_none = self.done and not any("loss" in entry for entry in history.log)
+        would_have_none = self.done and not any("grad_norm" in entry for entry in history.log)
         if _every(history.step, self.every.logging) or would_have_none:
             latest = {"grad_norm": grad_norm, "learning_rate": self.steps.learning_rate(number)}
             self._log("log", averages(history.pending) | latest | {"num_tokens": float(history.tokens)})
             history.pending = {}
             self._note_throughput()
+            self.steps.note_logged(history)
 
     def _note_throughput(self) -> None:
         history = self.history
         rate = (history.examples - self._logged_examples) / (history.seconds["steps"] - self._logged_seconds)
         history.insights.setdefault("throughput", []).append([history.step, rate])
         self._logged_examples, self._logged_seconds = history.examples, history.seconds["steps"]
+
+    def _save_is_due(self) -> bool:
+        every = self.every.save
+        return every is not None and self.history.step // every > self._saved_step // every
 
     def _evaluation_is_due(self) -> bool:
         step = self.history.step
@@ -136,7 +144,7 @@ class Loop:
         return not any(entry["step"] == step and "eval_loss" in entry for entry in self.history.log)
 
     def _held_out_outcome(self) -> Outcome:
-        with self._saving_if_the_loss_fails(f"On the held-out data at step {self.history.step}"):
+        with self._saving_if_a_function_fails(f"On the held-out data at step {self.history.step}"):
             return self.steps.evaluate()
 
     def _evaluate_start(self) -> None:
@@ -152,8 +160,9 @@ class Loop:
             raise RunFailed(f"The evaluation loss after step {history.step} is not finite. Lower train.learning_rate.")
         self._log("evaluation", _held_out(outcome))
         history.evaluations_since_best += 1
-        if history.best_loss is None or outcome.loss < history.best_loss:
-            history.best_step, history.best_loss, history.evaluations_since_best = history.step, outcome.loss, 0
+        cost = self.steps.held_out_cost(outcome)
+        if history.best_loss is None or cost < history.best_loss:
+            history.best_step, history.best_loss, history.evaluations_since_best = history.step, cost, 0
             self.best = self.learner.state.weights.cpu() if self.settings.load_best_model_at_end else None
         self.steps.note_evaluation(history, outcome)
         if self.settings.generate_during_eval:
@@ -177,6 +186,9 @@ class Loop:
                 self.history, state.weights.cpu(), state.exp_avg.cpu(), state.exp_avg_sq.cpu(), self.best
             )
             checkpoint.reference = self.steps.moving.adapter if self.steps.moving else None
+            if isinstance(self.steps.own_loss, RecordedLoss):
+                with self.outputs.folder.writing() as scratch:
+                    self.steps.own_loss.write(scratch)
             self.outputs.save_checkpoint(checkpoint, with_report=not self.done)
             self._tell("save", {}, str(self.outputs.folder.path / f"checkpoint-{step}"))
         self.stopped = bool(self.ranks.sum([self.stopped])[0])

@@ -76,14 +76,7 @@ class ReferenceScores:
 
     def __init__(self, schedule: Schedule, has_encoder: bool = False) -> None:
         self.examples = examples = schedule.examples
-        # With weighted sources, a later epoch may draw examples that the first did not.
-        used = np.zeros(len(examples.rows), bool)
-        for number in range(schedule.steps):
-            used[schedule[number].examples] = True
-            if number % schedule.steps_per_epoch == 0 and used[examples.train].all():
-                break
-        used[examples.eval] = True
-        self.numbers, self.pairs = np.flatnonzero(used), np.zeros((0, 2), np.int64)
+        self.numbers, self.pairs = np.union1d(schedule.used_examples(), examples.eval), np.zeros((0, 2), np.int64)
         if schedule.mismatches:
             steps = itertools.chain((schedule[number] for number in range(schedule.steps)), schedule.evaluation())
             pairs = [np.stack([step.examples, step.partners], 1) for step in steps if step.partners is not None]

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from transformers import get_scheduler
 
@@ -28,6 +30,13 @@ def learning_rates(settings: Train, steps: int) -> Callable[[int], float]:
     return lambda step: settings.learning_rate * factor(step)
 
 
+class Taken(NamedTuple):
+    outcome: Outcome
+    grad_norm: float
+    examples: int
+    tokens: int
+
+
 class Steps:
     def __init__(
         self,
@@ -40,37 +49,63 @@ class Steps:
         self.schedule, self.learner = schedule, learner
         self.reference, self.moving, self.own_loss = reference, moving, own_loss
         self.learning_rate = learning_rates(schedule.settings, schedule.steps)
+        learner.has_moved = any(map(self.learning_rate, range(learner.state.step)))
         self._packed: dict[int, Minibatch] = {}
 
-    def train(self, number: int) -> tuple[Outcome, float]:
-        """Step `number`, counted from 0. Returns its outcome and its gradient's norm."""
+    @property
+    def can_save(self) -> bool:
+        return True
+
+    def train(self, number: int) -> Taken:
+        """Step `number`, counted from 0."""
         batch = self._packed.pop(number, None) or self._pack(number)
         self._add_reference(batch, [self.schedule[number]], number)
-        try:
-            loss = self.learner.backward(batch, self.own_loss)
+
+        def pack_next() -> None:
             if number + 1 < self.schedule.steps:
-                # Packed while the device is still busy with this step.
                 self._packed[number + 1] = self._pack(number + 1)
-            outcome = loss.outcome()
-        except NotFinite:
-            raise _not_finite("loss", number, batch) from None
+
+        outcome, grad_norm = self.take(batch, number, meanwhile=pack_next)
+        return Taken(outcome, grad_norm, len(batch.examples), sum(example.size for example in batch.examples))
+
+    def take(
+        self, batch: Minibatch | None, number: int, meanwhile: Callable[[], None] = lambda: None
+    ) -> tuple[Outcome, float]:
+        """Returns the outcome and the gradient's norm. `meanwhile` runs while the device is busy."""
+        outcome = Outcome.empty()
+        if batch:
+            try:
+                loss = self.learner.backward(batch, self.own_loss)
+                meanwhile()
+                outcome = loss.outcome()
+            except NotFinite:
+                raise _not_finite("loss", number, batch) from None
         grad_norm = self.learner.update(self.learning_rate(number))
-        if not math.isfinite(grad_norm):
+        if batch and not math.isfinite(grad_norm):
             raise _not_finite("gradient", number, batch)
         if self.moving:
             self.moving.after_step()
         return outcome, grad_norm
 
     def evaluate(self) -> Outcome:
-        steps = self.schedule.evaluation()
+        examples, steps, outcomes = self.schedule.examples, self.schedule.evaluation(), []
+        has_sources = len(examples.by_source(examples.eval)) > 1
         # A loss that depends on which examples meet sees steps of the size that it trains on.
         size = 1 if self.learner.objective.couples_examples else len(steps)
-        outcomes = []
         for first in range(0, len(steps), size):
-            batch = Minibatch.of(self.schedule.examples, steps[first : first + size])
-            self._add_reference(batch, steps[first : first + size], self.schedule.steps + first)
-            outcomes.append(self.learner.evaluate(batch, self.own_loss))
+            own = steps[first : first + size]
+            batch = Minibatch.of(examples, own)
+            self._add_reference(batch, own, self.schedule.steps + first)
+            parts = examples.by_source(np.concatenate([step.examples for step in own])) if has_sources else None
+            outcomes.append(self.learner.evaluate(batch, self.own_loss, parts))
         return Outcome.joined(outcomes)
+
+    def held_out_cost(self, outcome: Outcome) -> float:
+        """The best evaluation has the lowest."""
+        return outcome.loss
+
+    def note_logged(self, history: History) -> None:
+        """Keep what goes with the log entry of the last step."""
 
     def note_evaluation(self, history: History, outcome: Outcome) -> None:
         note_worst(history, self.learner, self.schedule.examples, outcome)

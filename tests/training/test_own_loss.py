@@ -75,6 +75,26 @@ def test_a_loss_that_fails_on_the_held_out_data_loses_no_step_and_no_evaluation(
     assert resumed[:-1] == neuron_po.train(made, overwrite=True).log_history[:-1]
 
 
+def test_a_changed_loss_is_told_by_its_results_wherever_the_change_lies(job):
+    made, settings = job(), {"scale": 1}
+
+    def helper(values):
+        return values * settings["scale"]
+
+    def loss(answers):
+        return torch.nn.functional.softplus(-helper(answers.log_ratio[:, 0] - answers.log_ratio[:, 1])).mean()
+
+    neuron_po.train(made, loss=loss, callbacks=[lambda event: event.step == 2 and event.stop()])
+    for _ in ("stopped", "finished"):
+        settings["scale"] = 2
+        with pytest.raises(neuron_po.Refused, match="another loss function"):
+            neuron_po.train(made, loss=loss)
+        settings["scale"] = 1
+        assert neuron_po.train(made, loss=lambda answers: loss(answers)).finished
+    with pytest.raises(neuron_po.Refused, match="nothing can tell"):
+        neuron_po.train(made, loss=lambda answers: loss(answers) * torch.rand(()))
+
+
 def test_a_metric_with_a_built_in_name_is_not_taken_for_the_built_in_one(job):
     metrics = {"kl": 0, "rewards/chosen": -1, "rewards/rejected": -1}
     result = neuron_po.train(job("sft"), loss=lambda answers: (-answers.score.mean(), metrics))
@@ -96,7 +116,7 @@ def test_a_metric_with_a_built_in_name_is_not_taken_for_the_built_in_one(job):
     ],
 )
 def test_what_is_no_finite_scalar_with_a_gradient_is_named(function, message):
-    assert message in plain_loss(function)(np.ones((2, 2, 6)).tolist(), np.ones((6, 2, 2)).tolist())["error"]
+    assert message in plain_loss(function)(np.ones((2, 2, 6)).tolist(), np.ones((8, 2, 2)).tolist())["error"]
 
 
 @pytest.mark.parametrize(
