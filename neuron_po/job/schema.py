@@ -119,7 +119,7 @@ class Job(Section):
     def objective(self) -> Objective:
         """A new one at each call."""
         answers = self.sampling.n if self.reward else self.dataset.answers or 2
-        return OBJECTIVES[self.type](vars(self.loss), self.dataset.roles, answers)
+        return OBJECTIVES[self.type](vars(self.loss), self.dataset.roles, answers, self.sampling.max_new_tokens)
 
     @property
     def sampling(self) -> Rollout:
@@ -181,7 +181,7 @@ class Job(Section):
         if objective.is_reward_model and self.rollout:
             raise ValueError(f"{'reward' if self.reward else 'rollout'}: a reward model writes no text; remove it")
         if not self.reward:
-            if getattr(objective, "needs_reward", False):
+            if objective.needs_reward:
                 raise ValueError(f"reward: is required, since {self.type} trains on the model's own scored answers")
             return
         if self.sampling.n < 2 and objective.takes.value != "label":
