@@ -298,6 +298,13 @@ class Examples:
                 first = "".join(f"\n{problem}" for problem in self.stores[store].tally.problems[:1])
                 cause = f"dropped: {why}" if why else "it has no records"
                 raise Refused(f"{_KEYS[place]}: no example is left ({cause}).{first}")
+        if self.most_answers > self.job.answers:
+            objective = self.job.objective
+            objective.answers = self.most_answers
+            try:
+                objective.check()
+            except ValueError as error:
+                raise Refused(f"dataset.train has a ranking of {self.most_answers} answers.\n{error}") from None
         if self.stores[0].weights and (unused := set(self.stores[0].names) - set(self.by_source(self.train))):
             raise Refused(f"dataset.train: {min(unused)} has a weight, and none of its examples is left to train on.")
 

@@ -17,8 +17,6 @@ from neuron_po.data.tokenize.text_hashes import prompt_text_hash
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 
-_output = prompt_record
-
 
 @dataclass
 class Prompt:

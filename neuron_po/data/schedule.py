@@ -25,7 +25,7 @@ class Schedule:
             size = max(round(self.settings.batch_tokens / self.mixture.mean(examples.sizes)), 1)
             self.settings = self.settings.model_copy(update={"batch_size": size})
         objective = examples.job.objective
-        self.iterations = getattr(objective, "iterations", 1)
+        self.iterations = objective.iterations
         """Consecutive steps that train on the same examples."""
         self.steps_per_epoch = math.ceil(self.mixture.size / self.settings.batch_size) * self.iterations
         self.steps = self.settings.max_steps or math.ceil(self.settings.num_train_epochs * self.steps_per_epoch)

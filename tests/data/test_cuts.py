@@ -125,3 +125,5 @@ def test_all_answers_are_kept_and_arrays_are_only_as_wide_as_the_data(planned):
     ranking = {"prompt": "Q", "responses": list("abcdefgh"), "scores": list(range(8))}
     assert planned([ranking]).examples.most_answers == 8 and planned([ranking], answers=3).examples.most_answers == 3
     assert planned(lengths(1, 2), answers=64).examples.ranks.shape == (2, 2)
+    with pytest.raises(Refused, match=r"pairs only; remove it, or set dataset\.answers=2"):
+        planned([ranking], loss={"ld_alpha": 0.5})

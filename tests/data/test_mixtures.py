@@ -11,8 +11,9 @@ import neuron_po
 from neuron_po import Refused
 from neuron_po.data.saved import open_examples, save_examples
 from neuron_po.data.schedule import Schedule
-from tests.support import tiny
+from tests.support import plain, tiny
 from tests.support.data import assistant, examples_of, user
+from tests.support.processes import cli
 
 
 @pytest.fixture
@@ -89,6 +90,28 @@ def test_plan_gives_each_sources_count_and_share(mixed, epoch, counts):
     sources = neuron_po.plan(mixed(2, 1, 1, dataset__epoch=epoch))["sources"]
     assert [(one["name"], one["examples"]) for one in sources] == [("a.jsonl", 20), ("thumbs", 7), ("c.jsonl", 3)]
     assert [one["share"] for one in sources] == pytest.approx([count / sum(counts) for count in counts])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_mixture_trains_as_the_obvious_loop_does_on_the_records_that_it_draws(job, zoo, tmp_path, ranks):
+    pairs = tiny.rows(count=16)
+    named = [{"q": one["prompt"], "good": one["chosen"], "bad": one["rejected"]} for one in pairs[9:14]]
+    listed = [
+        {"prompt": one["prompt"], "responses": [one["rejected"], one["chosen"]], "scores": [0, 1]} for one in pairs[14:]
+    ]
+    sources = [
+        {"path": tiny.write_rows(tmp_path / "a.jsonl", pairs[:9]), "weight": 1},
+        {"path": tiny.write_rows(tmp_path / "b.jsonl", named), "weight": 2},
+        {"path": tiny.write_rows(tmp_path / "c.jsonl", listed), "weight": 1},
+    ]
+    sources[1]["columns"] = {"prompt": "q", "chosen": "good", "rejected": "bad"}
+    made = job(todays_defaults=True, adapter=zoo.adapter(zoo.model()), world_size=ranks, train__shuffle=True)
+    made["dataset"] = {"train": sources, "chat_template": "none"}
+    (order,) = epochs(Schedule(examples_of(made)), 1)
+    assert np.histogram(order, [0, 9, 14, 16])[0].tolist() == [4, 8, 4]
+    neuron_po.train(made) if ranks == 1 else cli("train", made)
+    drawn = tiny.write_rows(tmp_path / "drawn.jsonl", [pairs[number] for number in order])
+    plain.Curve.of_run("run").assert_close(plain.train(made | {"dataset": {"train": drawn}}), 1e-5)
 
 
 def test_weights_and_columns_that_cannot_be_honoured_are_refused(mixed):

@@ -38,6 +38,7 @@ def test_the_sampled_ids_are_trained_unless_they_are_not_the_texts(planned, chat
     ids = letters(chat, " the cat")
     assert answer(" the cat", [*ids, END]) == [*ids, END] != answer(" the cat")
     assert answer(" the cat", ids, "length") == ids
+    assert answer(" the", ids) == ids  # " cat" was a stop string
     assert answer(" the dog", [*ids, END]) == answer(" the dog") == answer(" the dog", [10**6])
 
 

@@ -179,10 +179,9 @@ def test_an_answer_agrees_with_the_reasoning_that_its_prompt_opens_or_closes(pla
         planned(said(user("Q"), assistant("<think>T</think>A")), "sft", template(ask="<think></think>"))
 
 
-def test_scored_reasoning_that_a_template_has_no_place_for_is_refused_until_it_is_ignored(planned):
+def test_scored_reasoning_that_a_template_has_no_place_for_opens_the_answer_unless_it_is_ignored(planned):
     rows = said(user("Q"), assistant("A") | {"reasoning_content": "T"})
-    with pytest.raises(Refused, match=r"dataset.ignore: \[messages.reasoning_content\]"):
-        planned(rows, "sft", template())
+    assert planned(rows, "sft", template()).texts[0][1] == f"«<think>\nT\n</think>\n\nA{END}»"
     assert planned(rows, "sft", template(), ignore="messages.reasoning_content").texts[0][1] == f"«A{END}»"
 
 

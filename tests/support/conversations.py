@@ -63,10 +63,8 @@ def keeps_all(chat, template, name):
 def try_conversation(chat, template, name, objective):
     """The refusal, or None after checking that no text is lost and only the assistant's is scored."""
     row = row_of(name, objective)
-    has_reasoning = any(word in template for word in ("think", "reasoning"))
-    ignore = [] if has_reasoning else ["completion.reasoning_content", "chosen.reasoning_content"]
     try:
-        planned = Planned(chat, [row], objective, template, cache=False, ignore=ignore)
+        planned = Planned(chat, [row], objective, template, cache=False)
     except Refused as refusal:
         return str(refusal)
     ((prompt, *answers),) = planned.texts

@@ -63,13 +63,9 @@ class Accounts:
             # Generation drops it from earlier turns too.
             advice = "The chat template drops it here; to train on it, give the turn a record that ends in it"
             self.notes.leave_out(f"{place} (reasoning that the template drops)", advice * is_scored)
-        elif is_scored:
-            name = self.renderer.name
-            self.notes.refuse(
-                place, f"is reasoning, which the chat template ({name}) has no place for. Put it in the text"
-            )
         else:
-            self.notes.leave_out(place)
+            advice = f"The chat template ({self.renderer.name}) has no place for reasoning; put it in the turn's text"
+            self.notes.leave_out(place, advice * is_scored)
 
     def _check_calls(self, turn: Turn, rendering: str) -> None:
         names = Counter(call.name for call in turn.calls)

@@ -44,6 +44,12 @@ class Dialect:
         tag = self.reasoning_tag
         return f"<{tag}>\n{turn.reasoning}\n</{tag}>\n\n{turn.text}" if turn.reasoning and tag else turn.text
 
+    def with_reasoning(self, turn: Turn) -> Turn:
+        """Where the template has no place for a scored turn's reasoning, it opens the text, in the usual tags."""
+        if not (turn.reasoning and turn.trained) or self.reasoning_key or self.reasoning_tag:
+            return turn
+        return replace(turn, text=replace(self, reasoning_tag="think").own_text(turn), reasoning="")
+
     def _call(self, call: Call) -> Message:
         arguments = call.arguments
         if call.written is not None and self.arguments != "object":

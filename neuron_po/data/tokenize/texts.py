@@ -75,20 +75,26 @@ class Texter:
         if not ids or self.is_reward_model or (not record.is_plain and len(answer.content) > 1):
             return None
         text = answer.content if record.is_plain else answer.content[0].text.removeprefix(record.prefill)
-        is_known = all(self.renderer.tokenizer.backend_tokenizer.id_to_token(token) is not None for token in set(ids))
-        return ids if is_known and self.renderer.answer_text(ids).strip() == text.strip() else None
+        if any(self.renderer.tokenizer.backend_tokenizer.id_to_token(token) is None for token in set(ids)):
+            return None
+        written, text = self.renderer.answer_text(ids).strip(), text.strip()
+        # A stop string is left out of the text, and not of the ids.
+        ends_in_stop_string = answer.finished and ids[-1] not in self.renderer.stop_ids
+        return ids if written == text or (ends_in_stop_string and text and written.startswith(text)) else None
 
     def _answer(self, texts: Texts, answer: Answer, notes: Notes) -> list[Stretch]:
-        record, is_literal, turn = texts.record, notes.data.literal, answer.content[0]
+        record, is_literal = texts.record, notes.data.literal
+        turns = answer.content if is_literal else [self.renderer.dialect.with_reasoning(one) for one in answer.content]
+        turn = turns[0]
         asked = texts.prompt.removesuffix(texts.prefill)
         is_cut_off = not answer.finished and not self.is_reward_model
-        is_only_text = not (answer.content[1:] or turn.reasoning or turn.calls)
+        is_only_text = not (turns[1:] or turn.reasoning or turn.calls)
         is_in_reasoning = self.renderer.opens_reasoning(turn.text) or self._opens(asked)
         if is_only_text and is_in_reasoning and (is_cut_off or record.prefill) and not is_literal:
             # A template would take unfinished reasoning for the answer, or space it in its own way.
             stretches = [Stretch(turn.text.removeprefix(record.prefill) + self.renderer.closing, turn.trained)]
         else:
-            stretches = self._writer(record, notes).continuation(record.prompt, asked, answer.content)
+            stretches = self._writer(record, notes).continuation(record.prompt, asked, turns)
             if texts.prefill:
                 self._without_prefill(stretches, texts.prefill)
         if is_cut_off:
