@@ -29,8 +29,10 @@ def require_sound(setup: Setup, examples: Examples) -> None:
     job, model_spec, tokenizer = setup.job, setup.model_spec, setup.renderer.tokenizer
     examples.require_some()
     job.train.require_learning(Schedule(examples).steps)
-    if job.objective.needs_baseline and len(examples.train) == 1:
-        raise Refused("dataset.train: KTO's baseline needs at least two examples.")
+    if job.objective.needs_baseline and len(examples.train) == 1 and not examples.prompts_only:
+        raise Refused(
+            "dataset.train: KTO's baseline needs at least two examples. Add one, or set loss.type=apo_zero_unpaired."
+        )
     for key in ("eval_steps", "load_best_model_at_end", "early_stopping_patience", "generate_during_eval"):
         if getattr(job.train, key) and not len(examples.eval):
             raise Refused(f"train.{key}: there is nothing to evaluate on. Set dataset.eval, or remove it.")
@@ -100,7 +102,8 @@ def warnings(setup: Setup, examples: Examples) -> list[str]:
     """Advice, costs, and settings that go unused."""
     job = setup.job
     found = checks.warnings(examples, can_chain_rows=not setup.cannot_chain_rows)
-    found += job.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
+    if not examples.prompts_only:
+        found += job.objective.prepare(examples.values[examples.train], examples.weights[examples.train])
     if job.loss.loss_weights not in (None, [1]) and not job.objective.combines_losses:
         found.append(f"loss.loss_weights has no effect on the {job.losses[0]} loss.")
     if job.train.learning_rate < LOW_LEARNING_RATE:

@@ -43,6 +43,7 @@ _PER_SCORE_ACROSS_ROWS = _Results(7, 9)
 _PER_ROUTER_CANDIDATE = _Results(14, 0)
 _PER_EXPERT_OUTPUT = _Results(1, 3)
 _PER_LOGIT = _Results(8, 1)
+_PER_LOGIT_DRAWN = 110
 _PER_UPDATED_NUMBER = 24
 _PER_DEQUANTIZED_WEIGHT = {"int8": 4, "nf4": 36, "fp4": 36}
 _BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1, "nf4": 0.5, "fp4": 0.5}
@@ -133,6 +134,17 @@ class CostModel:
         attention = (6 + 2 * again + size.sees_earlier_rows) * self._attention_product(size)
         return sum(weights, attention + self._head(size, gradient=True) + Cost(elementwise=elementwise))
 
+    def decode(self, slots: int, cached: int, pooled: int) -> Cost:
+        """One token for each slot, which attends to `cached` tokens of its own and to `pooled` ones that all share."""
+        shard, layers = self.shard, self._attending_layers()
+        key_heads, group = len(shard.kv_heads), len(shard.heads) / len(shard.kv_heads)
+        own_attention = 2 * layers * slots * key_heads * matmul(group, shard.head_width, cached)
+        own_scores = layers * slots * len(shard.heads) * cached * _PER_SCORE.forward
+        key_values = (slots * cached + pooled) * layers * 2 * key_heads * shard.head_width * self.number_bytes
+        drawing = slots * len(shard.vocabulary) * (_PER_LOGIT_DRAWN - _PER_LOGIT.forward)
+        rest = Cost(elementwise=own_scores + drawing, bytes=key_values)
+        return self.score(BatchSize(slots, pooled, scored=slots)) + own_attention + rest
+
     def update(self) -> Cost:
         """Every rank reads and writes the whole adapter, its gradient and AdamW's two moments, in float32."""
         numbers = self.model_spec.trainable_count
@@ -185,7 +197,7 @@ class CostModel:
         return heads * matmul(size.tokens, self.shard.head_width, size.keys)
 
     def _head(self, size: BatchSize, gradient: bool = False) -> Cost:
-        if self.model_spec.reward:
+        if self.model_spec.reward or not size.scored:
             return Cost()
         width, columns = self.model_spec.width, len(self.shard.vocabulary)
         product = matmul(size.scored, width, columns) + Cost(bytes=width * columns * self.number_bytes)

@@ -29,6 +29,16 @@ class Sample:
     def scale(self) -> float:
         return self.total / max(sum(map(len, self.groups)), 1)
 
+    def answered(self, job: Job, tokens: int) -> "Sample":
+        """From prompts to the examples that their sampled answers make, if each has so many tokens."""
+        takes, answers = job.objective.takes, _answers([tokens] * job.sampling.n)
+        parts = [answers]
+        if takes.answers == 1:
+            # Each answer gets a label of its own, or else only the best is trained.
+            parts = [[answer] for answer in (answers if takes.value == "label" else answers[:1])]
+        groups = [[Example(one.prompt, part) for one in group for part in parts] for group in self.groups]
+        return Sample(groups, self.total * len(parts))
+
     def joined(self, other: "Sample | None" = None) -> "Sample":
         """As one list, for a pass that packs across steps."""
         samples = [self, other] if other else [self]
@@ -49,13 +59,18 @@ class Demand:
     mismatched: Sample
     """For a baseline: each step's prompts with other examples' answers."""
     held_out_mismatched: Sample
+    answer_tokens: int = 0
+    """Of each answer, in a job that samples them. Its examples are then bare prompts."""
 
     @classmethod
     def of_data(cls, schedule: Schedule, most: int = EXAMPLES_COUNTED) -> "Demand":
-        examples, count = schedule.examples, math.ceil(most / schedule.settings.batch_size)
+        examples, count = schedule.examples, _steps_holding(schedule, most)
         steps = [schedule[number] for number in range(min(schedule.steps, count))]
         evaluation = schedule.evaluation()[:count]
-        seen, held_out = round(schedule.epoch(schedule.steps) * len(examples.train)), len(examples.eval)
+        seen, held_out = (
+            round(schedule.epoch(schedule.steps) * schedule.mixture.size * schedule.iterations),
+            len(examples.eval),
+        )
 
         def own(steps: list[Step], total: int) -> Sample:
             return Sample([[examples[number] for number in step.examples] for step in steps], total)
@@ -74,6 +89,7 @@ class Demand:
             held_out=own(evaluation, held_out),
             mismatched=mismatched(steps, seen),
             held_out_mismatched=mismatched(evaluation, held_out),
+            answer_tokens=examples.job.sampling.max_new_tokens if examples.prompts_only else 0,
         )
 
     @classmethod
@@ -95,19 +111,21 @@ class Demand:
     @classmethod
     def of_sizes(cls, job: Job, train: int, held_out: int, prompt: int, answers: list[int]) -> "Demand":
         """Examples of one size, which share nothing with one another."""
-        batch = job.train.batch_size
-        steps_per_epoch = math.ceil(train / batch)
+        batch, iterations = job.train.batch_size, getattr(job.objective, "iterations", 1)
+        if job.train.batch_tokens:
+            batch = max(round(job.train.batch_tokens / (prompt + sum(answers))), 1)
+        steps_per_epoch = math.ceil(train / batch) * iterations
         steps = job.train.max_steps or math.ceil(job.train.num_train_epochs * steps_per_epoch)
-        seen = steps // steps_per_epoch * train + steps % steps_per_epoch * batch
+        seen = steps // steps_per_epoch * train * iterations + steps % steps_per_epoch * batch
 
         def made_up(total: int, together: int) -> Sample:
             examples = [
-                Example(np.full(prompt, number), [np.full(length, number + n) for n, length in enumerate(answers)])
+                Example(np.full(prompt, number), [] if job.reward else _answers(answers, number))
                 for number in range(0, min(total, together) * len(answers), len(answers))
             ]
             return Sample([examples], total)
 
-        step, baseline = min(batch, train, EXAMPLES_COUNTED), job.objective.needs_baseline
+        step, baseline = min(batch, train, EXAMPLES_COUNTED), job.objective.needs_baseline and not job.reward
         window = min(WINDOW, math.ceil(TOKENS_MADE_UP / (prompt + sum(answers))))
         return cls(
             steps,
@@ -117,11 +135,24 @@ class Demand:
             held_out=made_up(held_out, window),
             mismatched=made_up(seen * baseline, step),
             held_out_mismatched=made_up(held_out * baseline, step),
+            answer_tokens=answers[0] if job.reward else 0,
         )
+
+
+def _steps_holding(schedule: Schedule, examples: int) -> int:
+    """A prompt counts for each answer that is sampled."""
+    answers = schedule.examples.job.sampling.n if schedule.examples.prompts_only else 1
+    return math.ceil(examples / answers / schedule.settings.batch_size)
 
 
 def first_steps(schedule: Schedule) -> Sample:
     """They stand for one epoch."""
-    examples, count = schedule.examples, math.ceil(EXAMPLES_COUNTED / schedule.settings.batch_size)
+    examples, count = schedule.examples, _steps_holding(schedule, EXAMPLES_COUNTED)
     steps = [schedule[number] for number in range(min(schedule.steps_per_epoch, count))]
-    return Sample([[examples[number] for number in step.examples] for step in steps], len(examples.train))
+    epoch = Sample([[examples[number] for number in step.examples] for step in steps], schedule.mixture.size)
+    return epoch.answered(examples.job, examples.job.sampling.max_new_tokens) if examples.prompts_only else epoch
+
+
+def _answers(lengths: list[int], first_id: int = 0) -> list[np.ndarray]:
+    """Made up, with no token in common."""
+    return [np.full(length, first_id + number) for number, length in enumerate(lengths)]

@@ -148,6 +148,8 @@ def _from_data(job: Job, train_dataset: Any, eval_dataset: Any) -> _Subject:
     cut, notes = int(examples.was_cut.sum()), []
     if cut:
         notes.append(f"{cut} examples are too long for the job, and count as it cuts or drops them. See `plan`.")
+    if examples.prompts_only:
+        notes.append("Every answer is taken to reach rollout.max_new_tokens. The reward's own time is not counted.")
     demands = Demand.of_data(schedule), Demand.for_comparing(schedule)
     return _Subject(setup, *demands, Needs.of(setup, examples), notes)
 
@@ -161,7 +163,9 @@ def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
             ModelSpec(model, load_config(model), None, None, None, False, job.quantization)
         )
     limits = LengthLimits.of(job, MAX_BATCH_TOKENS, setup.model_spec.longest_sequence, setup.format.kind)
-    prompts, answers = limits.fit(np.array([sizes.prompt_tokens]), np.full((1, job.answers), sizes.answer_tokens))
+    # Sampled answers need not fit a batch together.
+    count = 1 if job.reward else job.answers
+    prompts, answers = limits.fit(np.array([sizes.prompt_tokens]), np.full((1, count), sizes.answer_tokens))
     prompt, lengths = int(prompts[0]), answers[0].tolist()
     notes = ["Every example is taken to be of the given sizes, and to share nothing with another."]
     if (prompt, min(lengths)) != (sizes.prompt_tokens, sizes.answer_tokens):
@@ -214,6 +218,7 @@ def _option(
         "memory": asdict(setup.memory) | {"total": setup.memory.total},
         "flops": total.flops,
         "flops_by_phase": {phase: cost.flops for phase, cost in work.items()},
+        "least_seconds": setup.rates and least_seconds(work, setup.rates),
         "seconds_by_engine": setup.rates and setup.rates.seconds(total),
         **{f"{part}hours": bounds for part, bounds in hours.items()},
         **{f"{part}dollars": [nodes * hourly * bound for bound in bounds] for part, bounds in hours.items()},

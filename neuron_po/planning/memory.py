@@ -16,6 +16,8 @@ from neuron_po.model.network.sharding import Shard
 
 # The float32 adapter, its gradient and AdamW's two moments. The update makes all four anew before the old ones go.
 BYTES_PER_TRAINED_NUMBER = 2 * 4 * 4
+# While a token is drawn: the logits, those at the temperature, their exponentials, and those that top-p keeps.
+_LOGIT_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Memory:
     attention: int
     head: int
     earlier_rows: int
+    sampling: int = 0
+    reference: int = 0
 
     @property
     def total(self) -> int:
@@ -68,6 +72,14 @@ def estimate_memory(
         head=logits * (8 + number) + tokens * width * 12,
         earlier_rows=earlier_rows if format.context_rows > 1 else 0,
     )
+
+
+def sampling_bytes(model_spec: ModelSpec, choice: Choice, tensor: int, slots: int, cached: int, pooled: int) -> int:
+    """Each slot's `cached` keys and values, the `pooled` ones of the prompts, and a step's scores and logits."""
+    shard, number = Shard(model_spec, tensor, 0), 2 if choice.precision == "bfloat16" else 4
+    per_token = model_spec.config.num_hidden_layers * 2 * len(shard.kv_heads) * shard.head_width * number
+    per_slot = len(shard.heads) * (cached + pooled) * (number + 4) + len(shard.vocabulary) * _LOGIT_COPIES * 4
+    return (slots * cached + pooled) * per_token + slots * per_slot
 
 
 @lru_cache(maxsize=8)

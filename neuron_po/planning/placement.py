@@ -10,10 +10,11 @@ from neuron_po.backends.layout import tensor_sizes
 from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.distributed.mesh import Layout
+from neuron_po.engine.spec import DecodeFormat
 from neuron_po.job import Job
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.planning.cost import Cost, CostModel
-from neuron_po.planning.memory import Memory, estimate_memory
+from neuron_po.planning.memory import Memory, estimate_memory, sampling_bytes
 from neuron_po.planning.prices import price_list
 
 MOST_INSTRUCTIONS = 5_000_000
@@ -82,29 +83,63 @@ class Placement:
         return CostModel(model, self.layout.tensor, self.format_of(model), self.choice.precision, checkpointing)
 
     @property
+    def decoding(self) -> DecodeFormat | None:
+        """None unless the job samples, and its model does so on the device."""
+        job = self.job
+        if not (job.rollout or job.train.generate_during_eval) or not self.model_spec.takes_forest:
+            return None
+        return DecodeFormat.of(self.format, job.sampling.slots, job.sampling.max_new_tokens)
+
+    @property
     def memory(self) -> Memory:
-        checkpointing = self.job.train.gradient_checkpointing
-        return estimate_memory(self.model_spec, self.choice, self.layout.tensor, self.format, checkpointing)
+        job, choice, tensor = self.job, self.choice, self.layout.tensor
+        memory = estimate_memory(self.model_spec, choice, tensor, self.format, job.train.gradient_checkpointing)
+        if decoding := self.decoding:
+            # Whether a trn1 writes the cache in place is not known, so a second copy is counted.
+            cached = 2 * decoding.tokens if self.has_fixed_shapes else job.sampling.max_new_tokens
+            sampling = sampling_bytes(self.model_spec, choice, tensor, decoding.slots, cached, self.pool_tokens)
+            memory = replace(memory, sampling=sampling)
+        if self.reference and job.reward:
+            # It scores each step's new answers, and so stays loaded.
+            memory = replace(memory, reference=self._reference_memory(self.reference).weights)
+        return memory
+
+    @property
+    def pool_tokens(self) -> int:
+        """The prompts' tokens whose keys and values `decode` reads."""
+        decoding, format = self.decoding, self.format
+        return decoding.pool_chains * format.context_rows * math.prod(format.shape) if decoding else 0
+
+    def _reference_memory(self, model: ModelSpec) -> Memory:
+        """It keeps no activations."""
+        return estimate_memory(model, self.choice, self.layout.tensor, self.format_of(model), checkpointing=True)
+
+    @property
+    def graph_instructions(self) -> dict[str, int]:
+        """Of each program's largest graph. Empty where no graph holds a whole batch's work for neuronx-cc."""
+        if self.choice.chip is None or self.choice.name != "xla":
+            return {}
+        chains, policy = self.format.context_rows > 1, self.cost_model(self.model_spec)
+        size = policy.fixed_size(chains)
+        graphs = {"score": policy.score(size), "accumulate": policy.accumulate(size), "update": policy.update()}
+        if self.reference:
+            reference = self.cost_model(self.reference)
+            graphs["reference"] = reference.score(reference.fixed_size(chains))
+        if decoding := self.decoding:
+            graphs["decode"] = policy.decode(decoding.slots, decoding.tokens, self.pool_tokens)
+        return {program: cost.instructions for program, cost in graphs.items()}
 
     @property
     def instructions(self) -> int | None:
-        """In the largest graph. None where no graph holds a whole batch's work for neuronx-cc."""
-        if self.choice.chip is None or self.choice.name != "xla":
-            return None
-        chains, policy = self.format.context_rows > 1, self.cost_model(self.model_spec)
-        graphs = [policy.accumulate(policy.fixed_size(chains))]
-        if self.reference:
-            reference = self.cost_model(self.reference)
-            graphs.append(reference.score(reference.fixed_size(chains)))
-        return max(graph.instructions for graph in graphs)
+        return max(self.graph_instructions.values(), default=None)
 
     @property
     def problem(self) -> str | None:
         """Why the job does not fit."""
         choice, layout, needed = self.choice, self.layout, self.memory.total
-        if model := self.reference:
-            # It is unloaded before the policy loads, and keeps no activations.
-            needed = max(needed, estimate_memory(model, choice, layout.tensor, self.format_of(model), True).total)
+        if self.reference:
+            # It is unloaded before the policy loads.
+            needed = max(needed, self._reference_memory(self.reference).total)
         where = f"at tensor_parallel_size {layout.tensor}"
         if needed > (usable := USABLE_SHARE * choice.memory() / (layout.per_node if choice.shares_memory else 1)):
             return f"The job needs about {console.size(needed)} a rank {where}, and {console.size(usable)} is usable."

@@ -14,7 +14,7 @@ from neuron_po.data.pack.format import BatchFormat
 from neuron_po.data.tokenize.renderer import Renderer, load_renderer
 from neuron_po.distributed.mesh import Layout
 from neuron_po.engine.loss import traced_loss
-from neuron_po.engine.spec import DecodeFormat, EngineSpec
+from neuron_po.engine.spec import EngineSpec
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.model.describe.config import load_config
@@ -69,14 +69,6 @@ class Setup(Placement):
             replay=job.replays and self.choice.name == "xla",
             decoding=self.decoding if model_spec is self.model_spec else None,
         )
-
-    @property
-    def decoding(self) -> DecodeFormat | None:
-        """None unless the job samples, and its model does so on the device."""
-        job = self.job
-        if not (job.rollout or job.train.generate_during_eval) or not self.model_spec.takes_forest:
-            return None
-        return DecodeFormat.of(self.format, job.sampling.slots, job.sampling.max_new_tokens)
 
     def require_neurons_operators(self) -> None:
         """Before anything is compiled for a chip."""

@@ -61,6 +61,7 @@ def describe_run(setup: Setup) -> dict[str, Any]:
         "trained_tokens": setup.renderer.tokenizer.convert_ids_to_tokens(setup.model_spec.tokens),
         "memory": asdict(setup.memory) | {"total": setup.memory.total},
         "instructions": setup.instructions,
+        "graph_instructions": setup.graph_instructions,
     }
 
 

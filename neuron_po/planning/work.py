@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.hardware import neuron_instance
 from neuron_po.data.examples import Example
+from neuron_po.data.pack.format import BatchFormat
 from neuron_po.data.pack.packing import WINDOW, Bin, Packer, Round
 from neuron_po.data.pack.paths import paths_of, trie_size
 from neuron_po.model.describe.model_spec import ModelSpec
-from neuron_po.planning.cost import BatchSize, Cost
+from neuron_po.planning.cost import BatchSize, Cost, CostModel
 from neuron_po.planning.demand import Demand, Sample
 from neuron_po.planning.placement import Placement, Rates
 
@@ -23,16 +24,21 @@ Work = dict[str, Cost]
 
 
 def count_work(placement: Placement, demand: Demand) -> Work:
-    job, policy = placement.job, _Passes(placement, placement.model_spec)
-    objective = job.objective
-    # A loss over the whole step, as the routers' is too, needs all of its scores before any gradient.
-    scores_first = objective.couples_examples or placement.format.keeps_last_token
-    steps = policy.train(demand.train, scores_first, objective.couples_examples) + policy.score(demand.mismatched)
-    steps += demand.steps * placement.layout.world * policy.costs.update()
-    held_out = policy.score_all(demand.held_out)
+    policy = _Passes(placement, placement.model_spec)
+    reference = _Passes(placement, placement.reference) if placement.reference else policy
     # Before the first step, at each interval, and after the last step.
-    every = job.train.intervals(demand.steps, demand.steps_per_epoch).eval
+    every = placement.job.train.intervals(demand.steps, demand.steps_per_epoch).eval
     evaluations = 1 + math.ceil(demand.steps / (every or demand.steps))
+    count = _on_policy_work if demand.answer_tokens else _offline_work
+    work = count(placement, demand, policy, reference, evaluations)
+    work["steps"] += demand.steps * placement.layout.world * policy.costs.update()
+    return work
+
+
+def _offline_work(placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: int) -> Work:
+    """`model` is the reference."""
+    objective, held_out = placement.job.objective, policy.score_all(demand.held_out)
+    steps = policy.train(demand.train) + policy.score(demand.mismatched)
     evaluation = evaluations * (held_out + policy.score(demand.held_out_mismatched))
     if objective.reference_sync:
         # Once the reference has moved, it is scored anew.
@@ -41,10 +47,51 @@ def count_work(placement: Placement, demand: Demand) -> Work:
         evaluation += math.ceil(moved * (evaluations - 1)) * held_out
     reference = Cost()
     if objective.needs_reference:
-        model = _Passes(placement, placement.reference) if placement.reference else policy
         reference = model.score_all(demand.first_epoch.joined(demand.held_out))
         reference += model.score_all(demand.mismatched.joined(demand.held_out_mismatched))
     return {"reference": reference, "steps": steps, "evaluation": evaluation}
+
+
+def _on_policy_work(
+    placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: int
+) -> Work:
+    """The reference, `model`, scores each step's answers as they come. The reward's own work is not counted."""
+    job, objective = placement.job, placement.job.objective
+    train, held_out = (prompts.answered(job, demand.answer_tokens) for prompts in (demand.train, demand.held_out))
+    share_sampled = 1 / getattr(objective, "iterations", 1)
+
+    def besides_the_policy(answered: Sample) -> Cost:
+        # A baseline's mismatched answers are as many and as long as the others.
+        baseline = objective.needs_baseline * policy.score(answered)
+        return baseline + objective.needs_reference * (1 + objective.needs_baseline) * model.score(answered)
+
+    prefill, decode = _sampling(placement, policy.costs, demand.train, demand.answer_tokens)
+    held_out_prefill, held_out_decode = _sampling(placement, policy.costs, demand.held_out, demand.answer_tokens)
+    return {
+        "reference": Cost(),
+        "steps": policy.train(train) + share_sampled * (prefill + besides_the_policy(train)),
+        "evaluation": evaluations * (held_out_prefill + policy.score(held_out) + besides_the_policy(held_out)),
+        "sampling": share_sampled * decode,
+        "evaluation_sampling": evaluations * held_out_decode,
+    }
+
+
+def _sampling(placement: Placement, costs: CostModel, prompts: Sample, tokens: int) -> tuple[Cost, Cost]:
+    """The prompts' pass, and the decoding of answers of so many tokens. Each copy of the model takes its share."""
+    rollout, layout, decoding = placement.job.sampling, placement.layout, placement.decoding
+    prefill = decode = Cost()
+    for group in filter(None, prompts.groups):
+        own = math.ceil(len(group) / layout.data)
+        prompt_tokens = math.ceil(own * np.mean([len(one.prompt) for one in group]))
+        if decoding and placement.has_fixed_shapes:
+            row = replace(costs.fixed_size(), scored=0)
+            prefill += math.ceil(prompt_tokens / row.tokens) * costs.score(row)
+            step = costs.decode(decoding.slots, decoding.tokens, placement.pool_tokens)
+        else:
+            prefill += costs.score(BatchSize(prompt_tokens, prompt_tokens / own / 2, scored=0))
+            step = costs.decode(min(rollout.slots, own * rollout.n), tokens // 2, prompt_tokens)
+        decode += math.ceil(own * rollout.n / rollout.slots) * tokens * step
+    return prompts.scale * layout.world * prefill, prompts.scale * layout.world * decode
 
 
 def least_seconds(work: Work, rates: Rates) -> dict[str, float]:
@@ -85,7 +132,7 @@ class Fill:
 def measure_fill(placement: Placement, epoch: Sample) -> Fill:
     format, ranks = placement.format, placement.layout.data
     packer, batches, written, shared = Packer(format, placement.job.packing, ranks), 0, 0, 0
-    for step in epoch.groups:
+    for step in (_fitting(format, group) for group in epoch.groups):
         written += sum(len(example.prompt) + len(answer) for example in step for answer in example.answers)
         for one in packer.rounds(step):
             batches += one.length * ranks
@@ -105,6 +152,7 @@ class _Passes:
         self.format = format.as_one_row() if self.trims else format
         preferred_tokens = Backend(placement.choice).most_tokens or math.inf
         self.packer = Packer(self.format, placement.job.packing, self.layout.data, preferred_tokens)
+        self.couples_examples = placement.job.objective.couples_examples
         self.scoring, self.accumulating = cache(self.costs.score), cache(self.costs.accumulate)
 
     def score(self, sample: Sample) -> Cost:
@@ -126,17 +174,21 @@ class _Passes:
         least = min(cost.flops for _, cost in rounds)
         return math.ceil(round(total.flops / least, 6)) * least / total.flops * total
 
-    def train(self, sample: Sample, scores_first: bool, loss_is_on_host: bool) -> Cost:
-        """A long chain is scored before its gradient is taken, for its loss and for its keys and values."""
+    def train(self, sample: Sample) -> Cost:
+        """A loss over the whole step, and a long chain, are scored before their gradient is taken."""
         total = Cost()
         for one, group in self._rounds(sample):
-            again = one.length > 1 if loss_is_on_host else one.is_long
-            total += (scores_first + again) * self._cost(self.scoring, one, group)
+            is_split = not self.trims and not any(group is own for own in sample.groups)
+            is_on_host = self.couples_examples or is_split
+            again = one.length > 1 if is_on_host else one.is_long
+            # The routers' loss is over the whole step too.
+            total += ((is_on_host or self.format.keeps_last_token) + again) * self._cost(self.scoring, one, group)
             total += self._cost(self.accumulating, one, group)
         return sample.scale * total
 
     def _rounds(self, sample: Sample) -> Iterator[tuple[Round, list[Example]]]:
-        return ((one, group) for group in sample.groups if group for one in self.packer.rounds(group))
+        groups = (_fitting(self.format, group) for group in sample.groups if group)
+        return ((one, group) for group in groups for one in self.packer.rounds(group))
 
     def _cost(self, program: Callable[[BatchSize], Cost], one: Round, group: list[Example]) -> Cost:
         if self.trims:
@@ -144,6 +196,13 @@ class _Passes:
         # Ranks with nothing to do run filler.
         first, later = (program(self.costs.fixed_size(is_later)) for is_later in (False, True))
         return self.layout.world * (first + (one.length - 1) * later)
+
+
+def _fitting(format: BatchFormat, group: list[Example]) -> list[Example]:
+    """Sampled answers that are too long to be one example are run one by one. Otherwise the same list."""
+    if format.kind != "trees" or all(example.size <= format.example_tokens for example in group):
+        return group
+    return [Example(example.prompt, [answer]) for example in group for answer in example.answers]
 
 
 def _trimmed(row: Bin, group: list[Example]) -> BatchSize:

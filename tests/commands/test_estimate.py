@@ -199,3 +199,15 @@ def test_bad_arguments_are_refused_by_their_flag(words, message):
 def test_it_needs_the_data_or_all_its_sizes(sizes, message):
     with pytest.raises(Refused, match=message):
         neuron_po.estimate(described(), **sizes)
+
+
+def test_decoding_is_priced_by_the_bytes_that_it_reads():
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32}
+    job = described(**sizes) | {"reward": "check.py:right", "rollout": {"n": 4, "slots": 16}, "shape": [1, 1024]}
+    option = only_option(job, "world_size=1", examples=64, prompt_tokens=100, answer_tokens=50)
+    weights = 2 * (4096 * (2 * 4096 + 2 * 1024 + 3 * 8192)) + 4096 * 4096
+    # Keys and values in two layers: 16 slots of one row each, and four rows of prompts.
+    key_values = 2 * 2 * 1024 * (16 + 4) * 1024
+    steps = 64 * 4 / 16 * 50
+    assert option["least_seconds"]["sampling"] == pytest.approx(steps * 2 * (weights + key_values) / 410e9, rel=0.02)
+    assert option["least_seconds"]["sampling"] > 5 * option["flops_by_phase"]["sampling"] / 95e12

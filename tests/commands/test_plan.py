@@ -72,9 +72,9 @@ def test_likely_mistakes_are_warned_of(job):
         )["warnings"]
     )
     for expected in (
-        "earlier one (rows 30)",
-        "swapped (rows 1, 31)",
-        "also in dataset.eval (rows 5)",
+        "earlier one (records 30)",
+        "contradict each other (records 1, 31)",
+        "also in dataset.eval (records 5)",
         "longer in 97%",
         "barely moves",
     ):
@@ -195,3 +195,23 @@ def test_a_job_may_repeat_its_start_adapters_layout_but_not_ask_for_another(job,
     for key, value in {"rank": 16, "alpha": 32, "target_modules": ["k_proj"]}.items():
         with pytest.raises(Refused, match=f"lora.{key}: the start adapter has"):
             neuron_po.plan(made | {"lora": same | {key: value}})
+
+
+def test_llama_8b_fits_with_32_slots_of_1024_tokens_for_each_copy(job, llama):
+    overrides = [f"model={llama('8B')}", f"dataset.train={job()['dataset']['train']}"]
+    overrides += ["rollout.slots=32", "rollout.max_new_tokens=1024"]
+    plan = neuron_po.plan(ROOT / "launch/llama-3.1-8b.yaml", overrides=overrides)
+    # A rank has one key-value head of 128 in each of 32 layers, and the cache is counted twice.
+    cache = 32 * 1024 * 32 * 2 * 128 * 2
+    assert plan["instance"] == "trn1.32xlarge" and 2 * cache < plan["memory"]["sampling"] < 2.2 * cache
+    assert 0 < plan["graph_instructions"]["decode"] < plan["instructions"]
+
+
+@pytest.mark.parametrize("place", [{}, {"backend": "auto", "target": "trn1"}])
+@pytest.mark.parametrize(("kind", "trained"), [("dpo", 8), ("kto", 8), ("sft", 1)])
+def test_a_job_with_a_reward_counts_the_answers_that_it_will_sample(job, kind, trained, place):
+    prompts = [{"prompt": row["prompt"]} for row in tiny.rows()]
+    made = job(kind, dataset__train=prompts, reward="check.py:right", rollout={"max_new_tokens": 20}, **place)
+    plan = neuron_po.plan(made, overrides=["dataset.threshold=0.5"] * (kind == "kto"), show=len(prompts))
+    assert plan["tokens"]["written"] == trained * sum(len(shown["prompt"]["ids"]) + 20 for shown in plan["shown"])
+    assert plan["work"]["flops"]["sampling"] > 0
