@@ -30,11 +30,12 @@ LEDGER, LOCK, SCRATCH = ".neuron_po.files", ".neuron_po.lock", ".neuron_po.scrat
 RUN, SCORES, REPORT, CARD = "run.json", "reference.safetensors", "report.html", "README.md"
 START_ADAPTER, START_TOKENIZER = "start_adapter", "start_tokenizer"
 EXAMPLES, PROMPTS, ROLLOUTS = "start_examples", "prompts.safetensors", "rollouts"
+LOSS_CALLS = "loss_calls.safetensors"
 ADAPTER, MERGED, GENERATION_CONFIG = "adapter", "merged", "generation_config.json"
 CHECKPOINT_MARKER, EXPORT_MARKER = "checkpoint.json", "export.json"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _ROLLOUT = re.compile(rf"{ROLLOUTS}/step-\d+\.jsonl")
-_BOOKKEEPING = (RUN, SCORES, PROMPTS, TRAINER_STATE, INSIGHTS, REPORT)
+_BOOKKEEPING = (RUN, SCORES, LOSS_CALLS, PROMPTS, TRAINER_STATE, INSIGHTS, REPORT)
 _LOADED_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja")
 _START = (JOB, START_ADAPTER, START_TOKENIZER)
 
