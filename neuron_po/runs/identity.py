@@ -4,7 +4,6 @@ import json
 import shlex
 from typing import Any
 
-from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json
 from neuron_po.job import Job
@@ -29,9 +28,12 @@ FREE_KEYS = {
 }
 # These count by the examples that they lead to, so files may move and columns be renamed.
 _DATA = ("dataset.train", "dataset.eval", "dataset.chat_template", "tokenizer")
-READING_KEYS = ("dataset.columns", "dataset.labels", "dataset.ignore", "dataset.speakers", "dataset.on_error")
-_CONTENTS = ("model", "adapter", "reference", "reward", *_DATA)
-_BY_OUTCOME = {*_CONTENTS, *READING_KEYS, "precision", "ignore_files"}
+READING_KEYS = (
+    *("dataset.columns", "dataset.labels", "dataset.ignore", "dataset.speakers", "dataset.on_error"),
+    "ignore_files",
+)
+_CONTENTS = ("model", "adapter", "reference", *_DATA)
+_BY_OUTCOME = {*_CONTENTS, *READING_KEYS, "precision"}
 _SECTIONS = ("dataset", "loss", "lora", "train", "rollout")
 
 
@@ -46,8 +48,8 @@ def settings(job: Job) -> Identity:
     """The part of an identity that follows from the job alone, with defaults resolved."""
     values = {key: value for key, value in dotted(job).items() if key not in FREE_KEYS | _BY_OUTCOME}
     values |= {f"loss.{name}": job.loss_option(name) for name in OPTIONS}
-    # A broken loss is mended and resumed, so its file and name do not count.
-    values |= {"loss.type": job.losses, "loss.function": None}
+    # A user's loss or reward is known by what it returns for stored inputs, so its file and name do not count.
+    values |= {"loss.type": job.losses, "loss.function": None, "reward": "given" if job.reward else None}
     if job.train.load_best_model_at_end or job.train.early_stopping_patience:
         values["train.eval_steps"] = job.train.eval_steps
     if not job.lora.trainable_tokens and job.dataset.chat_template not in NAMED_TEMPLATES:
@@ -88,18 +90,6 @@ def changes_since(record: RunRecord, identity: Identity) -> dict[str, str]:
     defaults = settings(Job(type=identity["type"], model="any"))
     unrecorded = {key: value for key, value in defaults.items() if key not in record.identity}
     return differences(record.identity | unrecorded, identity)
-
-
-def check_own_loss(record: RunRecord, source: str | None, folder: str) -> None:
-    """A stopped run may go on with a mended loss. A finished one is the result of the loss that it had."""
-    if record.loss_source == source:
-        return
-    if record.finished:
-        raise Refused(
-            f"{folder} holds a finished run with another loss function.\n"
-            "Choose another output_dir, or start again with --overwrite."
-        )
-    console.warn("the loss function has changed since the run stopped. The steps so far were made with the old one.")
 
 
 def refuse_changes(record: RunRecord, changes: dict[str, str], location: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from neuron_po.errors import Refused
 from neuron_po.files import is_stream, require_writable
 from neuron_po.job import Job, load_job
+from neuron_po.job.on_policy import FUNCTION_IN_FILE
 from neuron_po.runs.folder import LEDGER, RUN, RunFolder, is_output
 from neuron_po.runs.s3.fetching import with_inputs
 
@@ -18,6 +19,7 @@ def models_of(job: Job) -> dict[str, str]:
     named = {"model": job.model, "adapter": job.adapter}
     if job.reference:
         named |= {"reference.model": job.reference.model, "reference.adapter": job.reference.adapter}
+    named |= {f"reward[{place}]": str(one.source) for place, one in enumerate(job.reward or ()) if not one.is_function}
     return {key: source for key, source in named.items() if source}
 
 
@@ -27,6 +29,9 @@ def inputs_of(job: Job) -> Iterator[tuple[str, Path]]:
 
     named = models_of(job)
     named["loss.function"] = (job.loss.function or "").rpartition(":")[0]
+    for place, one in enumerate(job.reward or ()):
+        if isinstance(one.source, str) and (function := FUNCTION_IN_FILE.fullmatch(one.source)):
+            named[f"reward[{place}]"] = function["file"]
     named["dataset.chat_template"] = job.dataset.chat_template
     yield from ((key, Path(path)) for key, path in named.items() if path and os.path.isabs(path))
     for key, other in (("train", "eval"), ("eval", "train")):

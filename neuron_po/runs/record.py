@@ -32,8 +32,6 @@ class RunRecord:
     finished: bool = False
     added_tokens: list[int] = field(default_factory=list)
     """The ids that the job added to the model's tokenizer."""
-    loss_source: str | None = None
-    """A digest of the code of a user's own loss."""
     left_out: list[str] = field(default_factory=list)
     """The keys that the job did not give."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)

@@ -69,6 +69,7 @@ def _find_on_first_rank(job: Job, folder: RunFolder, left_out: list[str]) -> lis
     keys = [key for key in left_out if key in record.left_out or not record.finished]
     keys += ["dataset.train"] * (job.dataset.train is None)
     stored = stored_job(folder)
+    # Without job.yaml, the identity still has each value that decides the result.
     values = (
         dotted(stored) if stored else {key: record.identity[key] for key in differences(record.identity, settings(job))}
     )

@@ -1,6 +1,7 @@
 """A run keeps its examples and its values, can be made longer, and can be the start of another."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import neuron_po
 from neuron_po import Refused
+from neuron_po.runs import examples
 from neuron_po.runs.examples import examples_of
 from neuron_po.runs.prompts import note_chosen_on, seen_prompts
 from neuron_po.runs.s3.mirror import writable
@@ -17,6 +19,7 @@ from neuron_po.runs.stored import open_run
 from tests.runs.helpers import assert_identical, broken, contents
 from tests.support import tiny
 from tests.support.plain import Curve
+from tests.support.processes import cli
 
 
 def opened(folder):
@@ -156,3 +159,23 @@ def test_a_run_with_no_export_is_started_from_its_checkpoint(finished, job):
     neuron_po.train(job(adapter="run", output_dir="second", train__max_steps=1))
     weights = "adapter_model.safetensors"
     assert contents("second/start_adapter")[weights] == contents("run/checkpoint-4")[weights]
+
+
+def test_a_stopped_run_does_not_turn_on_policy(stopped):
+    with pytest.raises(Refused, match="reward was None"):
+        neuron_po.train(stopped | {"reward": lambda completions, **_: [0.0] * len(completions)})
+
+
+def on_a_disk_of_its_own():
+    """The second node finds nothing where the first keeps the run."""
+    if os.environ["RANK"] == "1":
+        os.environ["NEURON_PO_HOME"] = os.path.abspath("second home")
+        examples.EXAMPLES = "absent"
+    examples.BLOCK_BYTES = 500
+
+
+def test_a_node_that_sees_neither_the_run_nor_the_data_is_sent_the_examples(finished, stopped):
+    cli("train", stopped, "dataset.train=null", ranks=2, per_node=1, before=on_a_disk_of_its_own)
+    Curve.of_run("stopped").assert_close(Curve.of_run("run"))
+    (copy,) = Path("second home/examples").iterdir()
+    assert contents(copy) == contents("stopped/start_examples")

@@ -35,6 +35,8 @@ def assert_on_its_curve(result, name):
     expected = json.loads(Path(f"{name}.log.json").read_text())
     assert len(result.log_history[:-1]) == len(expected)
     for entry, stored in zip(result.log_history, expected, strict=False):
+        # Format 1 counted the room that a prompt was cut to, which whole turns may not fill.
+        stored.pop("num_tokens", None)
         assert {key: entry[key] for key in stored} == pytest.approx(stored, rel=2e-5, abs=2e-5)
 
 
