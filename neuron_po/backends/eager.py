@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -87,6 +87,18 @@ class Backend:
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)
+
+    def donated(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`put`, for a buffer that a program may overwrite with its result. Only that result may be used again."""
+        return self.put(tensor)
+
+    def scatter(self, buffer: torch.Tensor, dim: int, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """In place, for a buffer from `donated`."""
+        return buffer.scatter_(dim, index, values)
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """Run blocks without torch.compile, which cannot hand keys and values from one call to the next."""
+        return torch.compiler.set_stance("force_eager") if self.choice.compile else nullcontext()
 
     def number(self, value: float) -> torch.Tensor | float:
         """A factor that no graph may have baked in."""

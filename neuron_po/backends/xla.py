@@ -19,7 +19,8 @@ from neuron_po.errors import DeviceFault, RunFailed, first_line
 
 _PRIVATE_CALLS = (
     *("_xla_get_tensor_id", "_get_tensors_xla_device_data_node", "_get_graph_hash", "_xla_warm_up_cache"),
-    *("_clear_pending_irs", "_set_all_reduce_token", "_run_cached_graph"),
+    *("_clear_pending_irs", "_set_all_reduce_token", "_run_cached_graph", "_set_buffer_donation"),
+    *("_xla_get_enable_alias_with_buffer_donor_config", "_xla_set_enable_alias_with_buffer_donor_config"),
 )
 
 
@@ -57,6 +58,16 @@ class XlaBackend(Backend):
                 f"{xr.world_size()}, so its all-reduces would be dropped or misdirected. Start one process for each "
                 "core, and do not use torch-xla before neuron-po has opened the device."
             )
+
+    def donated(self, tensor: torch.Tensor) -> torch.Tensor:
+        buffer = self.put(tensor)
+        if self.replay:
+            torch_xla._XLAC._set_buffer_donation(buffer, True)
+        return buffer
+
+    def scatter(self, buffer: torch.Tensor, dim: int, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """Programs stay pure. Under replay the result takes the donated buffer's place."""
+        return buffer.scatter(dim, index, values)
 
     def softmax(self, scores: torch.Tensor) -> torch.Tensor:
         return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
@@ -117,8 +128,13 @@ class _Replayed:
         outputs = list(self.function(*inputs))
         identities, values = native._get_tensors_xla_device_data_node(outputs)
         self.arguments = [places.get(identity, value) for identity, value in zip(identities, values, strict=True)]
-        self.graph = native._get_graph_hash(outputs)
-        native._xla_warm_up_cache(outputs, [])
+        aliased_before = native._xla_get_enable_alias_with_buffer_donor_config()
+        native._xla_set_enable_alias_with_buffer_donor_config(True)
+        try:
+            self.graph = native._get_graph_hash(outputs)
+            native._xla_warm_up_cache(outputs, [])
+        finally:
+            native._xla_set_enable_alias_with_buffer_donor_config(aliased_before)
         native._clear_pending_irs(str(self.device))
         # As a sync would. Otherwise the next program's first collective waits on this one's last, and drags it in.
         native._set_all_reduce_token(str(self.device), None)
