@@ -20,11 +20,14 @@ def score(
     job: Annotated[str, typer.Argument(help="A run's or a checkpoint's folder, or a job for the untrained model.")],
     output: Annotated[str, typer.Option(help="The JSON Lines file to write.")],
     overrides: Overrides = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="margin", help="Lowest margin first: the likeliest to be mislabelled.")
+    ] = None,
 ) -> None:
-    """Write each row's log-probabilities or rewards."""
-    result = neuron_po.score(job, output=output, overrides=overrides or ())
+    """Write each record's log-probabilities or rewards."""
+    result = neuron_po.score(job, output=output, sort=sort, overrides=overrides or ())
     cut = f", {result['truncated']} cut" if result["truncated"] else ""
-    counts = f"{result['rows']} rows ({result['dropped']} dropped{cut})"
+    counts = f"{result['rows']} records ({result['dropped']} dropped{cut})"
     # Standard output may be where the rows went.
     terminal = console.err if is_stream(Path(result["output"])) else console.out
     console.say(f"Wrote {counts} to {result['output']}", console=terminal)

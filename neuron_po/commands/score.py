@@ -21,24 +21,34 @@ if TYPE_CHECKING:
     from neuron_po.distributed.ranks import Ranks
     from neuron_po.learner.open import Model
 
+Sort = str | None
+
 _TRAINING_ONLY = ("train.", "loss.", "reference.", "packaging")
 
 
 @overload
 def score(
-    job: JobLike | RunLike, train_dataset: Any = None, *, output: PathLike, overrides: Overrides = ()
+    job: JobLike | RunLike, train_dataset: Any = None, *, output: PathLike, sort: Sort = None, overrides: Overrides = ()
 ) -> dict[str, Any]: ...
 @overload
 def score(
-    job: JobLike | RunLike, train_dataset: Any = None, *, output: None = None, overrides: Overrides = ()
+    job: JobLike | RunLike,
+    train_dataset: Any = None,
+    *,
+    output: None = None,
+    sort: Sort = None,
+    overrides: Overrides = (),
 ) -> list[Row]: ...
 def score(
-    job: Any, train_dataset: Any = None, *, output: PathLike | None = None, overrides: Overrides = ()
+    job: Any, train_dataset: Any = None, *, output: PathLike | None = None, sort: Sort = None, overrides: Overrides = ()
 ) -> dict[str, Any] | list[Row]:
     """Score each record under a run's or a checkpoint's adapter or, given a job, under the model that it starts from.
 
     Returns the records' scores or, if they are written to `output`, a summary that names what was scored.
+    `sort="margin"` adds each record's margin and puts the lowest first: those are the likeliest to be mislabelled.
     """
+    if sort not in (None, "margin"):
+        raise Refused(f"--sort: the only order besides the data's own is `margin` (got {sort!r}).")
     target = None if output is None else local_output(output)
     with session() as scratch:
         from neuron_po.learner.data import DataSource
@@ -57,7 +67,7 @@ def score(
             require_safe_output(target, jobs)
         names = "the data given from Python" if source.snapshot else _names(source.given)
         console.say(f"Scoring {names} under {model}{'' if model.run else ', before any training by this job'}.")
-        rows = launch_on(model, _score_on_ranks, source=asdict(source))["rows"]
+        rows = launch_on(model, _score_on_ranks, source=asdict(source), by_margin=bool(sort))["rows"]
     if target and os.environ.get("RANK", "0") == "0":
         with output_file(target) as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -69,18 +79,29 @@ def score(
     return {"output": str(target), "rows": len(rows), "step": model.run.step if model.run else 0} | counts | scored
 
 
-def _score_on_ranks(model: "Model", ranks: "Ranks", source: dict[str, Any]) -> dict[str, Any]:
+def _score_on_ranks(model: "Model", ranks: "Ranks", source: dict[str, Any], by_margin: bool) -> dict[str, Any]:
     from neuron_po.learner.data import DataSource
     from neuron_po.learner.device import open_device
     from neuron_po.learner.graphs import Graphs
     from neuron_po.learner.learner import Learner
-    from neuron_po.learner.scoring import score_records
+    from neuron_po.learner.minibatch import Minibatch
+    from neuron_po.learner.scoring import score_records, sorted_by_margin
 
     examples = model.read(DataSource(**source))
     model.require_trained_head()
+    if by_margin and (model.run is None or model.job.loss.function or model.job.objective.needs_reward):
+        raise Refused("--sort: margins are those of a run's own loss, so give a run of dpo, kto, sft or reward.")
     with open_device(Graphs(model.setup, ranks)) as device:
         learner = Learner.on(model, device)
-        return {"rows": score_records(learner.passes, learner.state, examples)}
+        lines = score_records(learner.passes, learner.state, examples)
+        if by_margin:
+            # The reference of training, where a learner's own is the adapter that it opened with.
+            if not model.reference:
+                learner.reference = learner.passes, learner.engine.load(model.start)
+            learner.has_moved = True
+            margins = learner.evaluate(Minibatch.of_all(examples)).margins
+            lines = sorted_by_margin(lines, examples.rows[examples.train], margins)
+        return {"rows": lines}
 
 
 def _check(model: "Model", overrides: Overrides) -> None:

@@ -5,7 +5,6 @@ output_dir: runs/demo-kto
 dataset:
   train: manners.jsonl
   eval: 0.22
-  chat_template: model
 shape: [1, 1024]
 train:
   batch_size: 14

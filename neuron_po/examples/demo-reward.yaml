@@ -5,7 +5,6 @@ output_dir: runs/demo-reward
 dataset:
   train: manners.jsonl
   eval: 0.22
-  chat_template: model
 shape: [1, 768]
 train:
   batch_size: 8

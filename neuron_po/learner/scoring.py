@@ -33,6 +33,14 @@ def score_records(passes: Passes, state: AdapterState, examples: Examples) -> li
     return _lines(examples, scores, passes.scored_tokens(listed), passes.objective.is_reward_model)
 
 
+def sorted_by_margin(lines: list[Line], records: np.ndarray, margins: np.ndarray) -> list[Line]:
+    """A record with several examples has the lowest of their margins, and one with none comes last."""
+    for record, margin in zip(records.tolist(), margins.tolist(), strict=True):
+        if math.isfinite(margin):
+            lines[record]["margin"] = min(margin, lines[record].get("margin", margin))
+    return sorted(lines, key=lambda line: line.get("margin", math.inf))
+
+
 def require_finite(lines: list[Line], output: object = None) -> None:
     if broken := [line["row"] for line in lines if None in line.get("logps", []) + line.get("rewards", [])]:
         raise RunFailed(

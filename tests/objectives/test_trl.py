@@ -12,6 +12,7 @@ from datasets import Dataset
 import neuron_po
 from neuron_po.objectives import OBJECTIVES
 from tests.support import plain, tiny
+from tests.support.on_policy import EPSILON, REWARD, on_policy_job, recorded
 
 QUIET = {
     "save_strategy": "no",
@@ -71,3 +72,36 @@ def test_every_loss_that_trls_trainer_branches_on_is_one_of_ours(kind):
     source = Path(inspect.getfile(getattr(trl, f"{kind.upper()}Trainer"))).read_text()
     theirs = set(re.findall(r'loss_type == "(\w+)"', source))
     assert len(theirs) >= 2 and theirs <= set(OBJECTIVES[kind].loss_names)
+
+
+@pytest.mark.parametrize(
+    "loss", [{"beta": 0.5, "num_iterations": 2, "epsilon": 0.01}, {"type": "rloo", "num_iterations": 2}], ids=str
+)
+def test_given_the_same_answers_trl_follows_the_same_curve(job, zoo, loss):
+    made = on_policy_job(job, zoo, loss=loss)
+    ours, options = neuron_po.train(made).log_history[:4], {key: loss[key] for key in loss.keys() - {"type"}}
+    config, base = (trl.RLOOConfig, trl.RLOOTrainer) if "type" in loss else (trl.GRPOConfig, trl.GRPOTrainer)
+
+    class Replaying(base):
+        def _generate_single_turn(self, *_, **__):
+            groups = recorded(made, self.state.global_step + 1)
+            answers = [ids for group in groups for ids in group["token_ids"]]
+            return answers if base is trl.RLOOTrainer else (answers, None, None)
+
+    namespace, rollout = {}, made["rollout"]
+    exec(REWARD, namespace)
+    sampling = {"num_generations": 4, "max_completion_length": 6, "temperature": rollout["temperature"]}
+    steps = {"per_device_train_batch_size": 12, "max_steps": 4, "learning_rate": 2e-3, "logging_steps": 1}
+    steps["adam_epsilon"] = EPSILON
+    # TRL's reference is a copy of the start adapter.
+    trainer = Replaying(
+        plain.load(made["model"], made["adapter"], trainable=True),
+        namespace["reward"],
+        config("trl", shuffle_dataset=False, **sampling, **steps, **QUIET, **options),
+        Dataset.from_json(made["dataset"]["train"], cache_dir="cache"),
+        processing_class=plain.tokenizer_of(made["model"]),
+    )
+    trainer.train()
+    for metric in ("loss", "grad_norm"):
+        expected = [entry[metric] for entry in trainer.state.log_history[:4]]
+        assert [entry[metric] for entry in ours] == pytest.approx(expected, rel=1e-3, abs=1e-6)

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 from tests.support import plain, tiny
 
+EPSILON = 1e-5
 # The second prompt's answers all score alike, and one of the third's has no score.
 REWARD = """
 def reward(completion_ids, kind, **_):
@@ -29,6 +30,8 @@ def on_policy_job(job, zoo, type="grpo", **changes):
     Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 300, 4))}))
     settings = {"dataset__train": prompts, "reward": "check.py:reward", "train__batch_size": 3, "loss": {}}
     settings |= {"rollout": {"n": 4, "max_new_tokens": 6, "temperature": 0.8, "slots": 5}}
+    # With the usual epsilon, Adam turns the rounding of a tiny gradient into a whole step.
+    settings |= {"train__adam_epsilon": EPSILON}
     return job(type, model=model, adapter=zoo.adapter(zoo.model()), **settings | changes)
 
 
@@ -120,7 +123,7 @@ def check_run(job, tolerance=1e-5):
     temperature = job["rollout"]["temperature"] if job["type"] == "grpo" else 1.0
     model, frozen = plain.load(job["model"], job["adapter"], trainable=True), plain.load(job["model"], job["adapter"])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, job["train"]["learning_rate"], weight_decay=0)
+    optimizer = torch.optim.AdamW(trained, job["train"]["learning_rate"], eps=EPSILON, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(found.losses))
     losses, norms = [], []
     for step in range(len(found.losses)):
