@@ -52,8 +52,10 @@ def explain(error: BaseException) -> NeuronPoError | None:
             "Out of memory. Set train.gradient_checkpointing=true, a smaller shape or a larger "
             f"tensor_parallel_size, {again}"
         )
+    if "failed to load the backend extension" in text:
+        return RunFailed(f"torch cannot be imported: {first_line(error.__cause__ or error)}. Run `neuron-po doctor`.")
     if any(words in text for words in ("connection closed by peer", "connection reset by peer")):
-        return RunFailed(f"Another rank died, which most often means that the host ran out of memory. Check, {again}")
+        return RunFailed(f"Another rank died: its node was lost, or ran out of memory. Check, {again}")
     return None
 
 

@@ -1,14 +1,18 @@
 """Trainium's chips and what this machine has, from local files only."""
 
+import mmap
 import os
+import platform
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 ROOT = Path("/")
 GIB = 2**30
 AWS_PACKAGES = ("torch-neuronx", "neuronx-cc", "libneuronxla", "neuronx-distributed")
+TRN2_IMAGE = "public.ecr.aws/neuron/torch-neuronx:2.14.0-neuronx-py314-sdk2.33.0-ubuntu26.04"
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ TRN2 = Chip(
     layouts={1: (1,), 4: (1, 4), 16: (1, 4, 16), 64: (1, 4, 16, 64)},
     # Not 8 or 32 of 64: such groups of consecutive ranks have no direct links to each other.
     unproven={4: (2,), 16: (2, 8), 64: (2,)},
-    pins={"torch": "2.14.0", "torch-neuronx": "2.14.3.0", "neuronx-cc": "2.27.5334.0"},
+    # SDK 2.33. The last number of torch-neuronx is the build's: 1 in AWS's images, and others on its index.
+    pins={"torch": "2.14.0", "torch-neuronx": "2.14.3.0.1", "neuronx-cc": "2.28.7631.0"},
     extra="trn2",
     cores_per_worker=2,
 )
@@ -118,9 +123,31 @@ def installed(package: str) -> str | None:
 
 
 def is_placeholder(package: str) -> bool:
-    """AWS's own versions end in a build number; the empty packages on the ordinary index do not."""
+    """AWS's own versions hold a build number; the empty packages on the ordinary index do not."""
     version = installed(package)
-    return version is not None and not any(len(part) >= 4 for part in version.replace("+", ".").split("."))
+    return version is not None and not re.search(r"\d{4}|\+|(\.\d+){4}", version)
+
+
+@cache
+def _glibc_needed(library: Path) -> tuple[int, ...]:
+    """The newest version of glibc that a shared library's symbols name."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return max((tuple(map(int, found)) for found in re.findall(rb"GLIBC_(\d+)\.(\d+)", content)), default=())
+
+
+def glibc_problem() -> str | None:
+    """torch loads native torch-neuronx by itself, so with too old a glibc not even torch can be imported."""
+    name, version = platform.libc_ver()
+    if name != "glibc" or release("torch-neuronx") <= (2, 9):
+        return None
+    package = Path(str(metadata.distribution("torch-neuronx").locate_file("torch_neuronx")))
+    needed = max(map(_glibc_needed, package.glob("_C*.so")), default=())
+    if needed <= tuple(map(int, version.split("."))):
+        return None
+    return (
+        f"this build of torch-neuronx needs glibc {needed[0]}.{needed[1]}, and the system has {version}. Use the "
+        f"environment that AWS's Deep Learning AMI comes with, Ubuntu 26.04, or the image {TRN2_IMAGE}."
+    )
 
 
 def release(package: str) -> tuple[int, ...]:
@@ -148,4 +175,4 @@ def stack_problem(instance: Instance) -> str | None:
         return f"torch-neuronx {installed('torch-neuronx')} is the product for another chip than {chip.name}. {install}"
     if release("neuronx-cc") == (2, 27) and release("islpy") > (2026, 1):
         return f"neuronx-cc 2.27 fails as NCC_ISMP902 with islpy {installed('islpy')}. Install islpy==2026.1."
-    return None
+    return glibc_problem()

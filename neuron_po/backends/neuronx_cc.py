@@ -30,12 +30,14 @@ _RANK_VARIABLES = (
 _SMALLER = "Use a smaller shape or a larger tensor_parallel_size"
 _TOO_LONG = f"It has too many instructions. {_SMALLER}, or compiler_flags=[-O1]."
 _TOO_LARGE = f"It does not fit a core's memory. {_SMALLER}, or train.gradient_checkpointing=true."
+_TENSOR_TOO_LARGE = f"One of its results is over the compiler's 4 GB for a tensor. {_SMALLER}, or a lower lora.rank."
 _HOST_FULL = f"The host ran out of memory. {_SMALLER}, or compile on a larger instance."
 _UNKNOWN = f"{_SMALLER}, or compiler_flags=[-O1]. If the compiler was killed, run this again."
 # By a word in the compiler's log.
 _REMEDIES = {
     **dict.fromkeys(("EVRF007", "EBVF030", "EXTP004", "XTP002", "XTP003"), _TOO_LONG),
     **dict.fromkeys(("EOOM", "EVRF009", "EXSP001"), _TOO_LARGE),
+    "EVRF024": _TENSOR_TOO_LARGE,
     **dict.fromkeys(("Killed", "F137", "MemoryError"), _HOST_FULL),
 }
 
@@ -63,7 +65,7 @@ class NeuronxCc(NeuronCompiler):
             "NEURON_CC_FLAGS": shlex.join(self.flags),
             "NEURON_COMPILE_CACHE_URL": str(root),
             # With it off, as Neuron has it, splitting a tensor can return wrong data.
-            "XLA_DISABLE_FUNCTIONALIZATION": os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0"),
+            "XLA_DISABLE_FUNCTIONALIZATION": "0",
             **({"NEURON_EXTRACT_GRAPHS_ONLY": "1"} if extracting else {}),
         }
 
@@ -97,7 +99,9 @@ class NeuronxCc(NeuronCompiler):
                 shutil.copytree(known, graph, dirs_exist_ok=True)
         if pending := self._unfinished(root):
             log = root / "compile.log"
-            console.say(f"Compiling {len(pending)} graph(s) with neuronx-cc. This can take an hour; see {log}")
+            console.say(
+                f"Compiling {len(pending)} graph(s) with neuronx-cc. This can take an hour; see {shlex.quote(str(log))}"
+            )
             _compile_in_parallel(root, log)
             if left := self._unfinished(root):
                 raise RunFailed(self.failure(root) or _explain(left[0], log))

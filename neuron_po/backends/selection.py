@@ -9,7 +9,14 @@ from neuron_po.backends.hardware import Chip, Instance, find_chip, instance_work
 from neuron_po.errors import Refused, RunFailed
 from neuron_po.job import Job
 
-DOWNCASTING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+_DOWNCASTING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+# Variables that would give a wrong model with no error, and how.
+HARMFUL_ON_XLA = dict.fromkeys(_DOWNCASTING, "would round the loss and the optimizer too; `precision` sets the model's")
+HARMFUL_ON_TRAINIUM = {
+    "NEURON_RT_STOCHASTIC_ROUNDING_EN": "would make the policy differ from the reference before any update",
+    "XLA_DISABLE_FUNCTIONALIZATION": "would let a tensor's split return wrong data",
+    "TORCH_NEURONX_COMPILE_ONLY": "would make every result junk",
+}
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,13 @@ def _require_settings_apply(job: Job, device: _Device) -> None:
         raise Refused(f"replay: only the xla backend replays graphs, and this job runs on {name}.")
     if job.compiler_flags and (not device.chip or (name, job.compile) == ("neuron", False)):
         raise Refused(f"compiler_flags: they are for neuronx-cc, and this job runs on {name} without it.")
-    if name == "xla" and (harmful := [key for key in DOWNCASTING_VARIABLES if os.environ.get(key, "0") != "0"]):
-        raise Refused(f"{harmful[0]} would round the loss and the optimizer too. Unset it, and use `precision`.")
+    harmful = (HARMFUL_ON_XLA if name == "xla" else {}) | (HARMFUL_ON_TRAINIUM if device.chip and device.count else {})
+    for variable in filter(is_set, harmful):
+        raise Refused(f"{variable} {harmful[variable]}. Unset it.")
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false")
 
 
 def _trainium(job: Job, planning: bool) -> _Device | None:

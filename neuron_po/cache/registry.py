@@ -6,6 +6,7 @@ No compiler writes here. Each works in a private staging folder, and whole files
 import contextlib
 import os
 import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,8 @@ class Entry:
 
 
 def record_name(folder: str, record: Record, model: str) -> str:
-    filed = f"local/{Path(model).name}" if Path(model).is_absolute() else model
+    """Records are shared, so a model is named only by its id on the Hub."""
+    filed = "local" if Path(model).is_absolute() or Path(model).exists() or "://" in model else model
     return f"{folder}/{REGISTRY}/{OURS}{__version__}/training/{record['model_type']}/{filed}/{key_of(record)}.json"
 
 
@@ -74,7 +76,8 @@ class Registry:
     def __init__(self, cache_dir: str | os.PathLike[str] | None = None) -> None:
         where = os.fspath(cache_dir or os.environ.get("NEURON_COMPILE_CACHE_URL") or "compile_cache")
         if "://" in where:
-            raise Refused(f"cache_dir: must be a folder, and is {where}. Set cache_dir=FOLDER cache_remote={where}")
+            remote = shlex.quote(f"cache_remote={where}")
+            raise Refused(f"cache_dir: must be a folder, and is {where}. Set cache_dir=compile_cache {remote}")
         self.root = Path(where).expanduser().absolute()
 
     def lock(self, key: str = "") -> FileLock:

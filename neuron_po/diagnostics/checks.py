@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from neuron_po import console
 from neuron_po.backends import hardware
 from neuron_po.backends.hardware import AWS_PACKAGES, GIB, installed
-from neuron_po.backends.selection import DOWNCASTING_VARIABLES, host_device
+from neuron_po.backends.selection import HARMFUL_ON_TRAINIUM, HARMFUL_ON_XLA, host_device, is_set
 from neuron_po.cache import upkeep
 from neuron_po.cache.registry import Registry
 from neuron_po.errors import Refused
@@ -18,12 +19,12 @@ from neuron_po.version import __version__
 
 Check = dict[str, str | None]
 TESTED = {"torch": ("2.9.", "2.13."), "transformers": ("4.57.", "5."), "peft": ("0.17.", "0.22.")}
-LEAST_FREE = 10 * GIB
+NATIVE_RELEASE = "2.14.3.0."
+MIN_FREE_DISK = 10 * GIB
 HARMFUL = {
-    **dict.fromkeys(DOWNCASTING_VARIABLES, "rounds the loss and the optimizer too"),
-    "NEURON_EXTRACT_GRAPHS_ONLY": "makes every result junk",
-    "NEURON_RT_STOCHASTIC_ROUNDING_EN": "makes the policy differ from the reference before any update",
-    "XLA_DISABLE_FUNCTIONALIZATION": "lets a split return wrong data",
+    **HARMFUL_ON_XLA,
+    **HARMFUL_ON_TRAINIUM,
+    "NEURON_EXTRACT_GRAPHS_ONLY": "would make every result junk",
     "TORCH_NEURONX_NEFF_DISABLE_CACHE": "turns the compile cache off",
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "turns the compile cache off",
 }
@@ -40,6 +41,8 @@ def examine(cache_dir: str | None) -> list[Check]:
 
 
 def _devices(instance: hardware.Instance | None) -> Check:
+    if instance is None and (problem := hardware.glibc_problem()):
+        return _check("devices", "no Neuron device", f"torch cannot be imported: {problem}")
     if instance is None:
         return _check("devices", f"no Neuron device; jobs run on {host_device()}")
     problem = hardware.stack_problem(instance)
@@ -59,6 +62,8 @@ def _package_remedy(package: str, version: str, pins: dict[str, str]) -> str | N
         return "This is the empty placeholder from the ordinary index. Uninstall it, and see docs/trainium.md."
     if package == "transformers" and "neuronx-distributed" in pins and hardware.release(package) >= (5,):
         return "neuronx-distributed imports transformers.utils.fx, which version 5 lacks. Install 4.57."
+    if package == "torch-neuronx" and version.startswith(NATIVE_RELEASE):
+        return None
     supported = (pins[package],) if package in pins else TESTED.get(package, ("",))
     if version.startswith(supported):
         return None
@@ -67,7 +72,7 @@ def _package_remedy(package: str, version: str, pins: dict[str, str]) -> str | N
 
 def _variables() -> Iterator[Check]:
     for name, harm in HARMFUL.items():
-        if os.environ.get(name, "0") not in ("", "0"):
+        if is_set(name):
             yield _check(name, os.environ[name], f"It {harm}. Unset it.")
 
 
@@ -80,10 +85,13 @@ def _storage(cache_dir: str | None) -> Iterator[Check]:
     else:
         state, places["cache_dir"] = upkeep.verify(registry, repair=False), registry.root
         found = f"{state['records']} record(s), {len(state['problems'])} problem(s)"
-        yield _check("compile cache", found, "Run `neuron-po cache verify --repair`." if state["problems"] else None)
+        repair = shlex.join(["neuron-po", "cache", "verify", "--repair", "--cache-dir", str(registry.root)])
+        yield _check("compile cache", found, f"Run `{repair}`." if state["problems"] else None)
     for name, path in places.items():
         nearest = next(folder for folder in (path, *Path(path).absolute().parents) if folder.exists())
         free = shutil.disk_usage(nearest).free
         remedy = "It cannot be written. Choose another folder." if not os.access(nearest, os.W_OK) else None
-        remedy = remedy or (f"Free {console.size(LEAST_FREE)}, or choose another disk." if free < LEAST_FREE else None)
+        remedy = remedy or (
+            f"Free {console.size(MIN_FREE_DISK)}, or choose another disk." if free < MIN_FREE_DISK else None
+        )
         yield _check(name, f"{path}, {console.size(free)} free", remedy)

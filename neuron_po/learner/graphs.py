@@ -3,6 +3,7 @@
 So whatever appears in that folder is a graph outside the manifest, and no other job's lock or failure is ever met.
 """
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -113,9 +114,10 @@ class Graphs:
 
     def check(self) -> None:
         if self.required and (new := self._new()):
+            prune = f"neuron-po cache prune {self.key} --cache-dir {shlex.quote(str(self.registry.root))}"
             raise RunFailed(
                 f"--require-cache: graph {new[0]} is outside the manifest of {self.key}. Something that the key does "
-                f"not hold has changed a graph: run `neuron-po cache prune {self.key}`, then precompile again."
+                f"not hold has changed a graph: run `{prune}`, then precompile again."
             )
 
     def settle(self) -> None:

@@ -1,5 +1,8 @@
 """Which backend and layout a job gets on this machine."""
 
+import subprocess
+import sys
+
 import pytest
 
 import neuron_po
@@ -7,10 +10,11 @@ from neuron_po import Refused, RunFailed
 from neuron_po.backends import hardware
 from neuron_po.backends.eager import most_explicit_keys
 from neuron_po.backends.opening import compiler_for
-from neuron_po.backends.selection import choose_backend
+from neuron_po.backends.selection import HARMFUL_ON_TRAINIUM, choose_backend
 from tests.support import trn1
+from tests.support.processes import ROOT
 
-NATIVE = {"torch-neuronx": "2.14.3.0.4527", "neuronx-cc": "2.27.5334.0"}
+NATIVE = {"torch-neuronx": "2.14.3.0.1+b1b6c66", "neuronx-cc": "2.28.7631.0+8f7b0cf5"}
 
 
 @pytest.fixture
@@ -91,8 +95,40 @@ def test_another_instance_without_devices_is_an_ordinary_machine(job, machine):
 
 
 def test_the_islpy_that_breaks_every_compile_is_named(job, machine):
-    machine("trn2.3xlarge", versions=NATIVE | {"islpy": "2026.2"})
+    machine("trn2.3xlarge", versions=NATIVE | {"neuronx-cc": "2.27.5334.0", "islpy": "2026.2"})
     with pytest.raises(RunFailed, match=r"Install islpy==2026\.1"):
+        neuron_po.train(job(backend="auto"))
+
+
+def test_a_plan_off_the_chip_names_the_key_of_a_real_trn2(job, machine):
+    made = job(backend="auto", target="trn2.3xlarge")
+    planned = neuron_po.plan(made)["key"]
+    machine("trn2.3xlarge", versions=NATIVE | {"torch": "2.14.0+cpu"})
+    assert neuron_po.plan(made)["key"] == planned
+
+
+@pytest.mark.parametrize(("needs", "status"), [("2.17", 0), ("9.43", 1)])
+def test_a_wheel_for_a_newer_glibc_is_named_without_importing_torch(machine, needs, status):
+    machine("trn2.3xlarge", versions=NATIVE | {"torch-neuronx": "2.14.3.0.282"})
+    (hardware.ROOT / "torch_neuronx").mkdir()
+    (hardware.ROOT / "torch_neuronx/_C.so").write_bytes(f"\0GLIBC_2.2.5\0GLIBC_{needs}\0GLIBCXX_99.1\0".encode())
+    program = f"""
+import sys, pathlib, neuron_po
+from neuron_po.backends import hardware
+hardware.ROOT = pathlib.Path({str(hardware.ROOT)!r})
+sys.path.insert(0, str(hardware.ROOT))
+sys.modules["torch"] = None
+sys.exit(neuron_po.doctor()["checks"][1]["remedy"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "needs glibc 9.43" in done.stderr) == (status, bool(status)), done.stderr
+
+
+@pytest.mark.parametrize("variable", [*HARMFUL_ON_TRAINIUM, "XLA_USE_BF16"])
+def test_a_variable_that_would_spoil_the_results_is_refused_on_the_chip(job, machine, monkeypatch, variable):
+    machine()
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(Refused, match=f"^{variable} would"):
         neuron_po.train(job(backend="auto"))
 
 

@@ -70,6 +70,13 @@ def test_a_record_names_no_path_model_or_data(job, zoo, tmp_path):
     assert '"shape": [1, 64]' in text and "/" not in text and Path(zoo.model()).name not in text
 
 
+def test_a_local_models_folder_is_not_in_the_caches_names():
+    Path("secret/project").mkdir(parents=True)
+    record = {"model_type": "llama"}
+    for model in (os.path.abspath("secret/project"), "secret/project", "s3://secret/project"):
+        assert record_name(COMPILER, record, model).endswith(f"/training/llama/local/{key_of(record)}.json")
+
+
 def test_list_and_show_include_optimum_neurons_records():
     key = fill("cache", 512, "ab")
     for name, record in (
@@ -97,7 +104,7 @@ def test_a_record_that_names_its_code_by_digest_lists_shows_verifies_and_prunes(
     """As the first release wrote them, before there was a graph version."""
     neuron = {"programs": "5b1e0c7d93af", "objective": "dpo", "shape": [1, 512], "tensor_parallel_size": 2}
     record = {"model_type": "llama", "neuron": neuron}
-    key, folder = key_of(record), Path("cache", COMPILER, "0_REGISTRY/neuron_po-0.1.0/training/llama/owner/model")
+    key, folder = key_of(record), Path("cache", COMPILER, "0_REGISTRY/neuron_po-0.1.0/training/llama/local/mine")
     folder.mkdir(parents=True)
     module("a", "").mkdir()
     module("a", "model.done").touch()
@@ -253,7 +260,7 @@ def test_doctor_names_each_problem_with_its_remedy(monkeypatch):
     module("a", "model.neff").unlink()
     text = cli("doctor", "--cache-dir", "cache")
     assert (
-        "rounds the loss and the optimizer too. Unset it." in text
+        "would round the loss and the optimizer too" in text
         and "cache verify --repair" in text
         and "transformers" in text
     )

@@ -83,7 +83,12 @@ def test_flags_reach_the_compiler_and_the_key_but_a_cache_path_does_not(monkeypa
 @pytest.mark.parametrize("extracting", [True, False])
 @pytest.mark.parametrize(
     ("error", "remedy"),
-    [("[NCC_EVRF007]", "too many instructions"), ("[NCC_EOOM001]", "core's memory"), ("Killed", "host ran out")],
+    [
+        ("[NCC_EVRF007]", "too many instructions"),
+        ("[NCC_EOOM001]", "core's memory"),
+        ("[NCC_EVRF024]", "4 GB"),
+        ("Killed", "host ran out"),
+    ],
 )
 def test_a_failed_graph_is_named_with_its_log_and_remedy_and_is_the_only_one_lost(
     monkeypatch, extracting, error, remedy
