@@ -7,6 +7,7 @@ import typer
 
 import neuron_po
 from neuron_po import console
+from neuron_po.cli import cloud
 from neuron_po.cli.common import SETTINGS, CacheDir, JobArgument, Json, Overrides, print_text, printed_json
 from neuron_po.errors import Refused
 from neuron_po.job import load_job
@@ -14,6 +15,7 @@ from neuron_po.reports import estimate_view, tables
 
 app = typer.Typer()
 cache = typer.Typer(help="Inspect, repair and share the compile cache.", **SETTINGS)
+app.add_typer(cloud.app)
 app.add_typer(cache, name="cache")
 
 Remote = Annotated[

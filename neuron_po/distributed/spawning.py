@@ -4,6 +4,7 @@ torch's elastic launcher does not serve here. It takes over the caller's signal 
 seconds to save, logs its own account of a failure, and gives them no way to call back.
 """
 
+import itertools
 import os
 import pkgutil
 import signal
@@ -13,10 +14,12 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from typing import Any, Self
 
 from neuron_po.distributed import calls
+from neuron_po.distributed.nodes import Heartbeat, Node
 from neuron_po.distributed.signals import handling
 from neuron_po.errors import Interrupted, RunFailed, explain
 
@@ -31,37 +34,63 @@ def spawn(function: str, arguments: dict[str, Any], world: int, variables: Mappi
 
     Arguments and result are JSON. A callable among the arguments, at any depth, runs here when a rank calls it.
     """
-    from neuron_po.distributed.ranks import host_store
-
-    store = host_store()
-    environment = _environment(world, store.host, store.port) | dict(variables)
-    group = _Group()
-    try:
-        with handling(group.forward_signal):
-            for rank in range(world):
-                group.start(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-            group.run({"function": function, "arguments": arguments})
-    finally:
-        group.close()
-    return group.result()
+    with Launcher(Node()) as launcher:
+        return launcher.run(function, arguments, world, variables)
 
 
-def _environment(world: int, host: str, port: int) -> dict[str, str]:
+class Launcher:
+    """Starts one node's ranks, once or several times. The first node holds the store at which all ranks meet."""
+
+    def __init__(self, node: Node) -> None:
+        from neuron_po.distributed.ranks import host_store
+
+        self._store = host_store(node) if node.index == 0 else None
+        self.node = replace(node, port=self._store.port) if self._store else node
+        self._heartbeat = Heartbeat(self.node) if node.count > 1 else None
+        self._rounds = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+        self._store = None
+
+    def run(self, function: str, arguments: dict[str, Any], per_node: int, variables: Mapping[str, str]) -> Any:
+        """As `spawn`. Every node makes the same calls; the result is None on all but the first."""
+        environment = _environment(self.node, per_node, next(self._rounds)) | dict(variables)
+        group = _Group(self.node.index * per_node, self._heartbeat)
+        try:
+            with handling(group.forward_signal):
+                for local_rank in range(per_node):
+                    group.start(
+                        environment | {"RANK": str(group.first_rank + local_rank), "LOCAL_RANK": str(local_rank)}
+                    )
+                group.run({"function": function, "arguments": arguments})
+        finally:
+            group.close()
+        return group.result()
+
+
+def _environment(node: Node, per_node: int, round: int) -> dict[str, str]:
     # Without a cap on glibc's arenas, the host's memory grows with every thread.
     defaults = {"MALLOC_ARENA_MAX": "64"}
-    if world > 1:
+    if per_node > 1:
         import psutil
 
-        defaults["OMP_NUM_THREADS"] = str(max((psutil.cpu_count(logical=False) or 1) // world, 1))
+        defaults["OMP_NUM_THREADS"] = str(max((psutil.cpu_count(logical=False) or 1) // per_node, 1))
     as_torchrun = {
-        "MASTER_ADDR": host,
-        "MASTER_PORT": str(port),
+        "MASTER_ADDR": node.address,
+        "MASTER_PORT": str(node.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
+        # Ranks prefix their keys in the store with it.
+        "TORCHELASTIC_RESTART_COUNT": str(round),
         # torch-xla binds a rank to its core only if it finds a run id.
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
-        "GROUP_RANK": "0",
-        "WORLD_SIZE": str(world),
-        "LOCAL_WORLD_SIZE": str(world),
+        "GROUP_RANK": str(node.index),
+        "WORLD_SIZE": str(node.count * per_node),
+        "LOCAL_WORLD_SIZE": str(per_node),
     }
     return defaults | dict(os.environ) | as_torchrun
 
@@ -90,13 +119,14 @@ def serve(descriptor: int) -> None:
 
 
 class _Group:
-    """The ranks' processes, by rank."""
+    """The ranks' processes, by local rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_rank: int, heartbeat: Heartbeat | None) -> None:
+        self.first_rank, self.heartbeat = first_rank, heartbeat
         self.processes: list[subprocess.Popen] = []
         self.pipes: list[Connection] = []
         self.callee = calls.Callee()
-        self.last_words: dict[int, calls.Message] = {}
+        self.outcomes: dict[int, calls.Message] = {}
         self.statuses: list[int | None] = []
         self.signalled = False
 
@@ -126,6 +156,8 @@ class _Group:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             if None not in self.statuses or time.monotonic() > deadline:
                 return
+            if self.heartbeat and (lost := self.heartbeat.lost_node()) is not None:
+                raise RunFailed(f"Node {lost} is gone. {_AGAIN}")
 
     def _listen(self) -> None:
         ready = wait([pipe for pipe in self.pipes if not pipe.closed], POLL_SECONDS)
@@ -137,7 +169,7 @@ class _Group:
                 if "function" in message:
                     self.callee.answer(pipe, message)
                 else:
-                    self.last_words[rank] = message
+                    self.outcomes[rank] = message
             except (EOFError, OSError):
                 pipe.close()
 
@@ -151,11 +183,11 @@ class _Group:
 
     def result(self) -> Any:
         if not any(self.statuses):
-            return self.last_words[0]["result"]
-        for rank, status in enumerate(self.statuses):
+            return self.outcomes[0]["result"]
+        for rank, status in enumerate(self.statuses, self.first_rank):
             if status and status < 0:
                 raise self._killed(rank, signal.Signals(-status))
-        report = next((words for _, words in sorted(self.last_words.items()) if "error" in words), None)
+        report = next((outcome for _, outcome in sorted(self.outcomes.items()) if "error" in outcome), None)
         if report is None:
             raise RunFailed("A rank failed; its error is above.")
         # The caller's own exception comes back as it is, as it would with no ranks between.

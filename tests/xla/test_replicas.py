@@ -14,6 +14,7 @@ from neuron_po.backends.check import run_check
 from neuron_po.backends.hardware import CHIPS
 from neuron_po.backends.selection import Choice
 from neuron_po.distributed.mesh import Layout, Mesh
+from neuron_po.distributed.nodes import Node
 from neuron_po.distributed.ranks import Ranks, host_store
 from neuron_po.engine.optimizer import AdamStep
 from neuron_po.errors import DeviceFault
@@ -95,7 +96,7 @@ def as_under_torchrun():
     """Returns the agent's store, which must live on. Only neuronx-distributed is a stand-in."""
     start_devices(RANKS)
     sys.path.append(str(trn1.STAND_INS))
-    store = host_store()
+    store = host_store(Node())
     os.environ.update(MASTER_ADDR=store.host, MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ.update(RANK="0", WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     return store
