@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -15,6 +15,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from neuron_po.errors import Refused
 from neuron_po.exporting.files import require_exportable
 from neuron_po.exporting.merging import round_stochastically
+from neuron_po.model.describe.config import BEFORE_5
 from neuron_po.model.describe.model_spec import REWARD_HEAD
 from neuron_po.model.weights.adapter import unflatten
 from neuron_po.model.weights.weights import Weights
@@ -103,18 +104,6 @@ def test_one_file_wins_over_a_leftover_index_as_in_transformers(zoo, capsys):
     assert "the index is not used" in " ".join(capsys.readouterr().err.split())
 
 
-def test_tensors_and_an_adapter_that_a_models_folder_holds_in_vain_are_named(zoo, capsys):
-    model = copy_of(zoo.model())
-    change_tensors(model / "model.safetensors", lambda old: old | {"model.rotary_emb.inv_freq": torch.ones(4)})
-    Opened(model)
-    assert not capsys.readouterr().err
-    change_json(model / "config.json", mlp_bias=False)
-    shutil.copytree(zoo.adapter(zoo.model()), model, dirs_exist_ok=True)
-    Opened(model)
-    said = " ".join(capsys.readouterr().err.split())
-    assert "6 of its tensors, such as model.layers.0.mlp.down_proj.bias" in said and "also holds an adapter" in said
-
-
 def test_the_stop_ids_in_config_json_are_kept(zoo):
     model = copy_of(zoo.model())
     (model / "generation_config.json").unlink()
@@ -183,13 +172,6 @@ def test_a_classifiers_adapter_as_trl_saves_it_is_continued(zoo):
     assert torch.equal(unflatten(opened.model_spec.trainable(), opened.flat)[REWARD_HEAD], adapted.score.weight)
 
 
-def test_a_head_of_two_labels_is_named_as_unused(zoo, capsys):
-    classifier(zoo, 2)
-    merged = Opened("model", "reward").merge()
-    assert "(score.weight [2, 32]) is not used" in " ".join(capsys.readouterr().err.split())
-    assert AutoModelForSequenceClassification.from_pretrained(merged).score.out_features == 1
-
-
 def with_pad_token(zoo, folder):
     tokenizer = AutoTokenizer.from_pretrained(zoo.model())
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
@@ -199,16 +181,21 @@ def with_pad_token(zoo, folder):
 
 @pytest.mark.both_stacks
 @pytest.mark.parametrize("tied", [False, True])
-def test_an_adapter_with_resized_tables_is_continued_unless_their_old_rows_changed(zoo, tied):
+def test_an_adapter_with_resized_tables_is_continued(zoo, tied):
     model, adapter = zoo.model(tie_word_embeddings=tied), Path("adapter").resolve()
     resized = plain.load(model)
     resized.resize_token_embeddings(len(with_pad_token(zoo, adapter)), mean_resizing=False)
     adapted = get_peft_model(resized, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     adapted.save_pretrained(adapter, save_embedding_layers=True)
     assert_same_logits(plain.load(Opened(model, adapter=str(adapter)).merge()), adapted)
-    change_tensors(adapter / "adapter_model.safetensors", lambda old: {name: old[name] + 1 for name in old})
-    with pytest.raises(Refused, match=r"holds a whole model.embed_tokens.*Merge it first"):
-        Opened(model, adapter=str(adapter))
+    change_tensors(adapter / "adapter_model.safetensors", lambda old: {name: 1.5 * old[name] for name in old})
+    opened = Opened(model, adapter=str(adapter))
+    adapted.load_adapter(adapter, "default")
+    assert_same_logits(plain.load(opened.merge("changed")), adapted)
+    resized = plain.load(model)
+    resized.resize_token_embeddings(opened.model_spec.config.vocab_size, mean_resizing=False)
+    if tied or not BEFORE_5:
+        assert_same_logits(PeftModel.from_pretrained(resized, opened.adapter("exported")), adapted)
 
 
 @pytest.mark.parametrize("type", ["dpo", "reward"])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import neuron_po
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
 from neuron_po.model.network.dispatch import buffer_shape, top_k
@@ -70,12 +69,6 @@ def test_the_auxiliary_loss_counts_a_shared_token_for_each_sequence(zoo, tmp_pat
 @pytest.mark.both_stacks
 def test_a_mixtures_exports_give_the_trained_scores(job, zoo):
     parity.check_exports(job(model=zoo.model("mixtral"), train__max_steps=1))
-
-
-@pytest.mark.both_stacks
-def test_lora_on_routed_experts_is_refused(job, zoo):
-    with pytest.raises(neuron_po.Refused, match="routed experts stay frozen"):
-        neuron_po.plan(job(model=zoo.model("qwen3_moe"), lora__target_modules=["q_proj", "down_proj"]))
 
 
 def test_operators_that_neuron_lacks_are_named(zoo, tmp_path):

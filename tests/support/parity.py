@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.pytorch_utils import Conv1D
@@ -29,7 +28,7 @@ from neuron_po.model.network.forward import DeviceBatch, token_values
 from neuron_po.model.network.network import Network
 from neuron_po.model.network.routing import Routing, balancing_loss
 from neuron_po.model.probe.probe import with_packing_mode
-from neuron_po.model.weights.adapter import unflatten
+from neuron_po.model.weights.adapter import as_stored, start_values, unflatten
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import prepare
 
@@ -84,7 +83,7 @@ def plain_scores(model):
 
 
 def plain(folder, adapter, aux=False):
-    """Gives the model a random LoRA, which it saves as `adapter`, on every linear layer that PEFT can load again."""
+    """Gives the model a random LoRA, which it saves as `adapter`, on every linear layer but routers and experts."""
     model = load_plain(folder)
     left_out = {"experts", "gate", "router"} | ({"out_proj"} if hasattr(model.config, "use_conv_bias") else set())
     left_out |= {"out_proj"} if model.config.model_type in ("falcon_h1", "nemotron_h") else set()
@@ -98,6 +97,10 @@ def plain(folder, adapter, aux=False):
     model = get_peft_model(model, LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)).eval()
     model.peft_config["default"].target_modules = targets
     model.save_pretrained(adapter, save_embedding_layers=False)
+    return plain_result(model, aux)
+
+
+def plain_result(model, aux=False):
     scores = plain_scores(model)
     loss, aux_loss = dpo_loss(scores), _plain_aux_loss(model) if aux else torch.zeros(())
     (loss + aux_loss).backward()
@@ -142,9 +145,11 @@ def model_spec_of(folder, adapter=None, quantization=None):
     return with_packing_mode(ModelSpec(folder, load_config(folder), adapter, None, None, False, quantization))
 
 
-def ours(model_spec, ranks=1, checkpointing=False, aux=False):
+def ours(model_spec, ranks=1, checkpointing=False, aux=False, whole=None):
+    """With the start adapter, or the flat buffer `whole`. The gradient has the names and shapes of PEFT's files."""
     kind, weights = model_spec.packing_mode.rows, Weights(model_spec.source)
     weights.require(model_spec.stored_shapes())
+    whole = start_values(model_spec, weights, 0) if whole is None else whole
     rows, width = ([[0, 1]], 40) if kind == "trees" else ([[0], [1]], 16)
     (batch,) = build_chain(BatchFormat(len(rows), width, kind=kind, keeps_last_token=aux), PAIRS, rows).batches
     moved = DeviceBatch(torch.from_numpy(batch.tokens), None if kind != "encoder" else torch.from_numpy(batch.prompts))
@@ -152,10 +157,8 @@ def ours(model_spec, ranks=1, checkpointing=False, aux=False):
 
     def work(backend):
         network = Network(model_spec, backend, weights, checkpointing)
-        stored = load_file(model_spec.adapter / "adapter_model.safetensors")
         shard = AdapterShard(network.shard, backend.put)
-        whole = torch.cat([stored[name].flatten() for name in shard.whole_shapes])
-        part = shard.part_of(whole).requires_grad_()
+        part = shard.part_of(whole).clone().requires_grad_()
         adapter = unflatten(shard.shapes, part)
         routing, aux_loss = None, 0.0
         with network.using(adapter):
@@ -167,7 +170,7 @@ def ours(model_spec, ranks=1, checkpointing=False, aux=False):
             logps = token_values(network, adapter, moved, routing=routing)[batch.entries.token, 0]
             scores = torch.zeros(4).index_add(0, torch.from_numpy(batch.entries.slot), logps)
             (loss := dpo_loss(scores)).backward()
-        gradient = unflatten(shard.whole_shapes, backend.all_reduce(shard.as_whole(part.grad), "tensor"))
+        gradient = as_stored(model_spec, backend.all_reduce(shard.as_whole(part.grad), "tensor"))
         return Result(scores.detach(), loss.item(), gradient, aux_loss)
 
     return on_ranks(ranks, work)[0]

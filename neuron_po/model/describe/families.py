@@ -2,7 +2,20 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class ExpertNames(NamedTuple):
+    """An expert's projections are `<mixture>.experts.<number>.<gate, up or down>`."""
+
+    mixture: str
+    gate: str
+    up: str
+    down: str
+
+
+QWEN_EXPERTS = ExpertNames("mlp", "gate_proj", "up_proj", "down_proj")
+MIXTRAL_EXPERTS = ExpertNames("block_sparse_moe", "w1", "w3", "w2")
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,8 @@ class Family:
     """Queries and keys are normalised over all heads at once, which needs a sum over ranks."""
     interleaved_experts: bool = False
     """An expert's weights are stored [in, out], with the gate's and the up projection's columns alternating."""
+    expert_names: ExpertNames | None = None
+    """Where transformers 4.57 has a module for each expert."""
 
 
 FAMILIES = {
@@ -30,8 +45,8 @@ FAMILIES = {
     "gemma3_text": Family(norms_per_block=4),
     "olmo2": Family(norms_per_block=4, norm_across_heads=True),
     "olmo3": Family(norms_per_block=4, norm_across_heads=True),
-    "mixtral": Family(),
-    "qwen3_moe": Family(),
+    "mixtral": Family(expert_names=MIXTRAL_EXPERTS),
+    "qwen3_moe": Family(expert_names=QWEN_EXPERTS),
     "gpt_oss": Family(interleaved_experts=True),
 }
 

@@ -1,23 +1,37 @@
-"""Which linear layers get a LoRA. PEFT decides each one's rank and scaling."""
+"""A LoRA on one layer, and which layers a job's `lora` section chooses."""
 
-import copy
+import math
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from neuron_po.errors import Refused, first_line
-from neuron_po.model.describe.families import FUSED_OUT_PROJ
-from neuron_po.model.describe.hf_model import is_within, text_tower, without_weights
-from neuron_po.model.describe.mixtures import routed_parts
+from neuron_po import console
+from neuron_po.errors import Refused
+from neuron_po.model.describe import families
+from neuron_po.model.describe.hf_model import is_within, text_tower
+from neuron_po.model.describe.mixtures import (
+    DOWN,
+    GATE,
+    GATE_UP,
+    PROJECTIONS,
+    UP,
+    ExpertLayer,
+    expert_layers,
+    routed_parts,
+    routers,
+    with_mixture_named,
+)
+from neuron_po.model.describe.peft_files import PREFIX
 
-ALL_LINEAR = "all-linear"
+Kind = Literal["linear", "embedding", "head", "experts", "router"]
+# Each stands for all linear layers. They differ in the routed experts, as the trainers that use them do.
+_AUTO, _ALL_LINEAR, _LINEAR_NAMES = _SHORTHANDS = "auto", "all-linear", "linear-names"
+_TABLE_NAMES = {"embedding": "embed_tokens", "head": "lm_head"}
+_REGEX_SIGNS = re.compile(r"[\\|*+?(\[^$]")
 
 
 class LoraSettings(Protocol):
@@ -29,103 +43,224 @@ class LoraSettings(Protocol):
     def dropout(self) -> float: ...
     @property
     def target_modules(self) -> str | Sequence[str]: ...
+    @property
+    def expert_rank(self) -> int | str: ...
+
+
+@dataclass(frozen=True)
+class LoraSize:
+    """Under PEFT's names."""
+
+    r: int
+    lora_alpha: float
+    use_rslora: bool = False
+    fan_in_fan_out = False  # SHIM
+
+    @property
+    def scaling(self) -> float:
+        return self.lora_alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
 
 
 @dataclass(frozen=True)
 class LoraTarget:
-    """A linear layer that has a LoRA: y = W x + scaling * B A x, with A [rank, inputs] and B [outputs, rank]."""
+    """y = W x + scaling * B A x, with A [rank, inputs] and B [outputs, rank]. Experts have a stack of each."""
 
     module: str
-    rank: int
-    scaling: float
+    """For experts, their module and then the projection."""
+    kind: Kind
+    size: LoraSize
     inputs: int
     outputs: int
+    stored_as: str
+    """The module's name in an adapter's file, with {} for the number where each expert has tensors of its own."""
+    experts: int = 0
+    inputs_first: bool = False
+    """W is stored [in, out]."""
+
+    @property
+    def rank(self) -> int:
+        return self.size.r
+
+    @property
+    def scaling(self) -> float:
+        return self.size.scaling
+
+    @property
+    def projection(self) -> str:
+        return self.module.rpartition(".")[2]
+
+    @property
+    def is_stored_by_expert(self) -> bool:
+        return "{}" in self.stored_as
 
     @property
     def a(self) -> str:
-        return f"base_model.model.{self.module}.lora_A.weight"
+        return self.names_under(self.module)[0]
 
     @property
     def b(self) -> str:
-        return f"base_model.model.{self.module}.lora_B.weight"
+        return self.names_under(self.module)[1]
+
+    def names_under(self, module: str) -> tuple[str, str]:
+        form = "lora_embedding_{}" if self.kind == "embedding" else "lora_{}.weight"
+        return f"{PREFIX}{module}.{form.format('A')}", f"{PREFIX}{module}.{form.format('B')}"
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        stack = (self.experts,) if self.experts else ()
+        return {self.a: (*stack, self.rank, self.inputs), self.b: (*stack, self.outputs, self.rank)}
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Its tensors in an adapter's file. PEFT stores a stack as one LoRA of all experts' ranks."""
+        by_expert = self.is_stored_by_expert
+        modules = [self.stored_as.format(number) for number in range(self.experts if by_expert else 1)]
+        rank = self.rank * (1 if by_expert else self.experts or 1)
+        shapes = (rank, self.inputs), (self.outputs, rank)
+        return {name: shape for module in modules for name, shape in zip(self.names_under(module), shapes, strict=True)}
 
 
-def new_config(model: Any, settings: LoraSettings) -> LoraConfig:
-    layers = _adaptable(model)
-    asked = _names(settings.target_modules, layers)
-    for target in asked:
-        _require_target(model, target, layers)
-    chosen = [layer for layer in layers if _matches(layer, asked)]
-    # Whoever loads the adapter matches these names again, so they must reach no other tower and no expert.
-    everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-    reaches_more = sum(_matches(name, asked) for name in everything) > len(chosen)
-    names = chosen if reaches_more else asked
-    return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=names)
+def layer_target(model: Any, name: str, size: LoraSize) -> LoraTarget:
+    """For a linear layer, the embedding or the head."""
+    layer = model.get_submodule(name)
+    is_embedding, is_head = layer is model.get_input_embeddings(), layer is model.get_output_embeddings()
+    inputs_first = is_embedding or isinstance(layer, Conv1D)
+    inputs, outputs = layer.weight.shape if inputs_first else layer.weight.shape[::-1]
+    kind: Kind = "embedding" if is_embedding else "head" if is_head else "linear"
+    return LoraTarget(name, kind, size, inputs, outputs, name, inputs_first=inputs_first)
 
 
-def _names(targets: str | Sequence[str], layers: list[str]) -> list[str]:
-    """`targets` is `auto`, names in a list or between commas, or, as in PEFT, one pattern for a layer's whole name."""
-    if isinstance(targets, str) and re.search(r"[\\|*+?(\[^$]", targets):
-        try:
-            return [layer for layer in layers if re.fullmatch(targets, layer)] or [targets]
-        except re.error as error:
-            raise Refused(f"lora.target_modules: {targets!r} is not a regular expression ({error}).") from None
-    names = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else list(targets)
-    return sorted({layer.rpartition(".")[2] for layer in layers}) if names in (["auto"], [ALL_LINEAR]) else names
+def expert_target(layer: ExpertLayer, projection: str, size: LoraSize, stored_as: str) -> LoraTarget:
+    module, (inputs, outputs) = f"{layer.module}.{projection}", layer.sizes(projection)
+    return LoraTarget(module, "experts", size, inputs, outputs, stored_as, layer.count, layer.inputs_first)
 
 
-def _matches(name: str, targets: Sequence[str]) -> bool:
-    return f".{name}".endswith(tuple(f".{target}" for target in targets))
+def stack_targets(layer: ExpertLayer, sizes: dict[str, LoraSize]) -> list[LoraTarget]:
+    """As PEFT adapts stacks: it wraps the module once for each, so the first of two is under `base_layer`."""
+    module = layer.module.replace(".block_sparse_moe.", ".mlp.")
+    names = [f"{module}.base_layer", module][-len(sizes) :] if sizes else []
+    return [expert_target(layer, stack, sizes[stack], name) for stack, name in zip(sizes, names, strict=True)]
 
 
-def _adaptable(model: Any) -> list[str]:
-    """The text tower's linear layers, less the head, the routers and the routed experts."""
-    tower, routed, head = text_tower(model), routed_parts(model), model.get_output_embeddings()
-    fused = ["out_proj"] if model.config.model_type in FUSED_OUT_PROJ else []
+def linear_layers(model: Any) -> list[str]:
+    """The text tower's, less the head, the routers and the routed experts."""
+    tower, head = text_tower(model), model.get_output_embeddings()
+    routed = tuple(f"{name}." for name in routed_parts(model))
+    fused = "out_proj" if model.config.model_type in families.FUSED_OUT_PROJ else None
     return [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and not _matches(name, fused)
-        if is_within(name, tower) and not any(is_within(name, part) for part in routed)
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and name.rpartition(".")[2] != fused
+        if is_within(name, tower) and not f"{name}.".startswith(routed)
     ]
 
 
-def _require_target(model: Any, target: str, layers: list[str]) -> None:
-    if any(_matches(layer, [target]) for layer in layers):
-        return
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    if any(module in tables and _matches(name, [target]) for name, module in model.named_modules()):
-        raise Refused(f"lora.target_modules: {_on_table(target)}")
-    known = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
-    frozen = " Routers and routed experts stay frozen." if routed_parts(model) else ""
-    raise Refused(f"lora.target_modules: the model has no layer {target!r} to adapt; it has {known}.{frozen}")
+class _Asked:
+    """`lora.target_modules`: each entry is the end of a layer's name or, as in PEFT, a pattern for the whole of it."""
+
+    def __init__(self, targets: str | Sequence[str]) -> None:
+        if isinstance(targets, str):
+            targets = [targets] if _REGEX_SIGNS.search(targets) else [name.strip() for name in targets.split(",")]
+        self.shorthands = set(targets) & set(_SHORTHANDS)
+        self.patterns = {entry: self._pattern(entry) for entry in targets if entry not in _SHORTHANDS}
+        self.unmatched = list(self.patterns)
+
+    @staticmethod
+    def _pattern(entry: str) -> re.Pattern[str]:
+        try:
+            return re.compile(entry if _REGEX_SIGNS.search(entry) else rf"(.*\.)?{re.escape(entry)}")
+        except re.error as error:
+            raise Refused(f"lora.target_modules: {entry!r} is not a regular expression ({error}).") from None
+
+    def names(self, *spellings: str) -> bool:
+        """Whether an entry names the layer that has these spellings."""
+        found = [entry for entry, pattern in self.patterns.items() if any(map(pattern.fullmatch, spellings))]
+        self.unmatched = [entry for entry in self.unmatched if entry not in found]
+        return bool(found)
 
 
-def _on_table(name: str) -> str:
-    return f"LoRA on {name} is not supported. To train token rows, use lora.trainable_tokens."
+def new_targets(model: Any, settings: LoraSettings, has_head: bool) -> list[LoraTarget]:
+    """Linear layers come first, so that their start values do not depend on what else is chosen."""
+    asked, size = _Asked(settings.target_modules), LoraSize(settings.rank, settings.alpha)
+    layers = linear_layers(model)
+    targets = [layer_target(model, name, size) for name in layers if asked.names(name) or asked.shorthands]
+    targets += _named_tables(model, asked, size, has_head)
+    targets += _new_expert_targets(model, asked, settings, {name.rpartition(".")[2] for name in layers})
+    if asked.unmatched:
+        raise Refused(f"lora.target_modules: {_why_unmatched(model, asked.unmatched[0], settings, layers)}")
+    return targets
 
 
-def inject(model: Any, config: LoraConfig, key: str) -> list[LoraTarget]:
-    """Let PEFT adapt a skeleton, and read what it did. `key` is the job key that a refusal names."""
-    routed = routed_parts(model)
-    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    # PEFT shortens the names that it is given, by which they may come to match more.
-    used = copy.deepcopy(config)
-    try:
-        with without_weights(), warnings.catch_warnings(action="ignore"):
-            inject_adapter_in_model(used, model)
-    except ValueError as error:
-        raise Refused(f"{key}: {first_line(error)}") from None
-    config.fan_in_fan_out = used.fan_in_fan_out
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
-    for name, layer in layers.items():
-        if any(is_within(name, part) for part in routed):
-            raise Refused(f"{key}: LoRA on {name} is not supported: routers and routed experts stay frozen.")
-        if name == head or "default" not in layer.lora_A:
-            raise Refused(f"{key}: {_on_table(name)}")
-        if not isinstance(layer.base_layer, nn.Linear | Conv1D):
-            raise Refused(f"{key}: LoRA on {name} is not supported: it is no linear layer.")
-    return [
-        LoraTarget(name, layer.r["default"], layer.scaling["default"], layer.in_features, layer.out_features)
-        for name, layer in layers.items()
-    ]
+def table_targets(model: Any, settings: LoraSettings, size: LoraSize, has_head: bool) -> list[LoraTarget]:
+    """The embedding and the head, where the job names them."""
+    return _named_tables(model, _Asked(settings.target_modules), size, has_head)
+
+
+def _named_tables(model: Any, asked: _Asked, size: LoraSize, has_head: bool) -> list[LoraTarget]:
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    targets = [layer_target(model, name, size) for name, module in model.named_modules() if module in tables]
+    named = [target for target in targets if asked.names(target.module, _TABLE_NAMES[target.kind])]
+    if not has_head and any(target.kind == "head" for target in named):
+        raise Refused("lora.target_modules: a reward model has no language head, and its own head trains whole.")
+    return named
+
+
+def _new_expert_targets(model: Any, asked: _Asked, settings: LoraSettings, linear_names: set[str]) -> list[LoraTarget]:
+    config, rank = families.text_config(model.config), settings.expert_rank
+    if rank == 0:
+        return []
+    if isinstance(rank, str):
+        rank = max(settings.rank // families.experts_per_token(config), 1)
+    # With the scaling of all other layers, since vLLM has one for a whole adapter.
+    size = LoraSize(rank, settings.alpha * rank / settings.rank)
+    layers, names, targets = expert_layers(model), families.family_of(config).expert_names, []
+    for layer in layers.values():
+        chosen = _chosen_projections(layer, asked, linear_names)
+        if names:
+            # One LoRA for each expert and projection is the form that both versions of transformers load.
+            experts = with_mixture_named(layer.module, names.mixture)
+            spelled = {GATE: names.gate, UP: names.up, DOWN: names.down}
+            targets += [expert_target(layer, one, size, f"{experts}.{{}}.{spelled[one]}") for one in chosen]
+        else:
+            stacks = [stack for stack, part in zip(layer.stacks, (UP, DOWN), strict=True) if part in chosen]
+            targets += stack_targets(layer, dict.fromkeys(stacks, size))
+    if _AUTO in asked.shorthands and families.expert_count(config) and not layers:
+        console.warn(f"lora: {_unknown_layout(config)}, so they stay frozen. Set lora.expert_rank=0 to say so.")
+    elif settings.expert_rank != "auto" and not targets and asked.shorthands <= {_AUTO}:
+        console.warn("lora.expert_rank is not used: no routed expert is among lora.target_modules.")
+    return targets
+
+
+def _chosen_projections(layer: ExpertLayer, asked: _Asked, linear_names: set[str]) -> list[str]:
+    modules = [layer.module, *(with_mixture_named(layer.module, name) for name in ("mlp", "block_sparse_moe"))]
+    # PEFT's all-linear takes the experts that were linear layers in transformers 4.
+    takes_all = _AUTO in asked.shorthands or (_ALL_LINEAR in asked.shorthands and not layer.inputs_first)
+    chosen = []
+    for projection in (GATE, UP, DOWN) if layer.has_gate else (UP, DOWN):
+        holders = (projection,) if projection == DOWN else (projection, GATE_UP)
+        leaves = [spelling for spelling, meant in PROJECTIONS.items() if meant in holders]
+        spellings = [f"{module}.{number}{leaf}" for module in modules for number in ("", "0.") for leaf in leaves]
+        shares_a_name = _LINEAR_NAMES in asked.shorthands and not linear_names.isdisjoint(leaves)
+        if asked.names(*modules, *spellings) or takes_all or shares_a_name:
+            chosen.append(projection)
+    if layer.has_gate and (GATE in chosen) != (UP in chosen):
+        raise Refused(
+            "lora.target_modules: PEFT adapts routed experts' gate and up projections only together. "
+            "Name both, or leave the experts frozen with lora.expert_rank=0."
+        )
+    return chosen
+
+
+def _unknown_layout(config: Any) -> str:
+    return f"this version of transformers holds the routed experts of {config.model_type} in a form that takes no LoRA"
+
+
+def _why_unmatched(model: Any, entry: str, settings: LoraSettings, layers: list[str]) -> str:
+    config, has_layout = families.text_config(model.config), bool(expert_layers(model))
+    if _Asked([entry]).names(*routers(model), *(f"{router}.weight" for router in routers(model))):
+        return f"{entry!r} is a router, and routers stay frozen. Leave it out."
+    known = sorted({name.rpartition(".")[2] for name in layers}) + list(_TABLE_NAMES.values())
+    if has_layout and settings.expert_rank != 0:
+        known.append("experts")
+    found = f"the model has no layer {entry!r} to adapt; it has {', '.join(known)}."
+    if not families.expert_count(config) or "experts" in known:
+        return found
+    return f"{found} Routed experts stay frozen: {'lora.expert_rank is 0' if has_layout else _unknown_layout(config)}."

@@ -1,9 +1,18 @@
 """Where a mixture of experts has its routers and its routed experts."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from neuron_po.model.describe.families import FAMILIES, expert_count, text_config
+from torch import nn
+
+from neuron_po.model.describe.families import FAMILIES, MIXTRAL_EXPERTS, expert_count, family_of, text_config
+
+GATE, UP, GATE_UP, DOWN = "gate_proj", "up_proj", "gate_up_proj", "down_proj"
+PROJECTIONS = {name: name for name in (GATE, UP, GATE_UP, DOWN)} | dict(
+    zip(MIXTRAL_EXPERTS[1:], (GATE, UP, DOWN), strict=True)
+)
+"""From each spelling of an expert's projection to the one that is used here."""
 
 
 def routers(model: Any) -> list[str]:
@@ -39,3 +48,50 @@ def known_layouts(model: Any) -> list[str]:
         if name.endswith(".experts") and (tested or hasattr(module, "is_transposed"))
         if not getattr(module, "has_post_expert_norm", False)
     ]
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """One layer's routed experts, of a known layout."""
+
+    module: str
+    count: int
+    width: int
+    inner_width: int
+    has_gate: bool
+    inputs_first: bool
+    """An expert's matrices are stored [in, out]."""
+    gate_comes_first: bool
+    """The gate's outputs all lie before the up projection's. Otherwise they alternate."""
+
+    @property
+    def stacks(self) -> tuple[str, str]:
+        """The two parameters that hold all experts' matrices in transformers 5."""
+        return GATE_UP if self.has_gate else UP, DOWN
+
+    def sizes(self, projection: str) -> tuple[int, int]:
+        """Inputs and outputs."""
+        if projection == DOWN:
+            return self.inner_width, self.width
+        return self.width, self.inner_width * (2 if projection == GATE_UP else 1)
+
+
+def expert_layers(model: Any) -> dict[str, ExpertLayer]:
+    family, layers = family_of(text_config(model.config)), {}
+    for name in known_layouts(model):
+        stock = model.get_submodule(name)
+        inputs_first = getattr(stock, "is_transposed", family.interleaved_experts)
+        if isinstance(stock, nn.ModuleList) and family.expert_names:
+            count, (width, inner_width) = len(stock), getattr(stock[0], family.expert_names.down).weight.shape
+        else:
+            count, width, inner_width = (stock.down_proj.mT if inputs_first else stock.down_proj).shape
+        gate_comes_first = getattr(stock, "is_concatenated", not family.interleaved_experts)
+        has_gate = getattr(stock, "has_gate", True)
+        layers[name] = ExpertLayer(name, count, width, inner_width, has_gate, inputs_first, gate_comes_first)
+    return layers
+
+
+def with_mixture_named(name: str, mixture: str) -> str:
+    """A mixture's child under another spelling of the mixture: from a.mlp.experts to a.block_sparse_moe.experts."""
+    block, _, child = name.rsplit(".", 2)
+    return f"{block}.{mixture}.{child}"

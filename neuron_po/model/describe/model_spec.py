@@ -1,25 +1,29 @@
 """All that is known of a model and its adapter without reading weights."""
 
 import copy
+import math
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from peft import LoraConfig
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from neuron_po.errors import Refused, first_line
 from neuron_po.model.describe import families, hf_model, lora
+from neuron_po.model.describe.accounting import require_files_used
+from neuron_po.model.describe.config_compat import TIED
 from neuron_po.model.describe.hf_model import skeleton
-from neuron_po.model.describe.mixtures import balancing_coefficient
+from neuron_po.model.describe.lora import LoraSize, LoraTarget
+from neuron_po.model.describe.mixtures import balancing_coefficient, routed_parts
 from neuron_po.model.describe.packing_mode import PackingMode
-from neuron_po.model.describe.peft_files import LAYOUT_KEYS, adapter_tokens, stored_config
+from neuron_po.model.describe.peft_config import peft_layout
+from neuron_po.model.describe.peft_files import PREFIX, stored_tokens
 from neuron_po.model.describe.quantization import choose
+from neuron_po.model.describe.start_adapter import StartAdapter
 
-REWARD_HEAD = "base_model.model.score.weight"
+REWARD_HEAD = f"{PREFIX}score.weight"
 
 
 class Tokens(Protocol):
@@ -35,10 +39,13 @@ class Tokens(Protocol):
 
 
 def rows_name(module: str) -> str:
-    return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
+    return f"{PREFIX}{module}.token_adapter.trainable_tokens_delta"
 
 
 class ModelSpec:
+    packing_mode: PackingMode
+    """Set by `with_packing_mode`, which may have to try a small copy of the model."""
+
     def __init__(
         self,
         source: str,
@@ -48,42 +55,92 @@ class ModelSpec:
         renderer: Tokens | None,
         reward: bool,
         quantization: str | None = None,
+        ignored: Sequence[str] = (),
     ) -> None:
-        """With neither `adapter` nor `settings`, the model has no LoRA."""
-        self.source, self.adapter, self.reward = source, adapter, reward
+        """With neither `adapter` nor `settings`, the model has no LoRA. `ignored` is the job's `ignore_files`."""
+        self.source, self.adapter, self.reward, self.ignored = source, adapter, reward, ignored
         self.stock_config = copy.deepcopy(config)
         self.config = families.text_config(self.stock_config)
         """The text tower's, where the model wraps one."""
         if hf_model.auto_class(config) is None or not hasattr(self.config, "vocab_size"):
             raise self.refusal("transformers has no language model of this type")
-        stored = stored_config(adapter, reward) if adapter else {}
+        require_files_used(source, config, adapter, reward, ignored)
         self.stored_vocabulary: int = self.config.vocab_size
-        adapters_own = adapter_tokens(adapter, self.stored_vocabulary) if adapter else []
-        self.tokens = sorted({*(renderer.trained if renderer else ()), *adapters_own})
+        self.dropout = settings.dropout if settings else 0.0
+        model = self._described_model()
+        self._start = StartAdapter(adapter, model, source, reward) if adapter else None
+        self.tokens = sorted({*(renderer.trained if renderer else ()), *self._start_tokens()})
         """Ids whose embedding rows train."""
         self.new_tokens = renderer.added if renderer else ()
-        if renderer and self.tokens and self.tokens[-1] >= self.stored_vocabulary:
-            self.config.vocab_size = max(len(renderer.tokenizer), self.tokens[-1] + 1)
+        if self._adjust_tables(renderer):
+            model = self._described_model()
+        self.quantization = choose(model, config, quantization)
+        if reward:
+            self._require_classifier()
+        self.lora = self._start.size if self._start else settings and LoraSize(settings.rank, settings.alpha)
+        """The rank and alpha of every layer that has none of its own."""
+        self.targets = self._choose_targets(model, settings)
+        self._require_trainable(model)
+        loadable = [
+            target for target in self.targets if not (self.stores_tables_whole and target in self.table_targets)
+        ]
+        self.peft_layout = peft_layout(model, self.lora, loadable + self.router_targets) if self.lora else {}
+
+    @property
+    def start(self) -> StartAdapter | None:
+        """What `adapter` holds."""
+        return self._start if self.adapter else None
+
+    def _described_model(self) -> Any:
         try:
             model = self.stock()
         except Exception as error:  # each model checks its configuration in its own way
             raise self.refusal(f"transformers cannot build it ({first_line(error)})") from None
         self._describe(model)
-        self.quantization = choose(model, config, quantization)
-        if reward:
-            self._require_classifier()
-        if self.tokens and config.is_encoder_decoder:
+        return model
+
+    def _start_tokens(self) -> list[int]:
+        """Those whose rows the start adapter trained, and those that it added to otherwise unchanged tables."""
+        if not (start := self.start):
+            return []
+        changed = {*start.saved_modules, *(target.module for target in start.targets)}
+        added = range(self.stored_vocabulary, start.vocabulary or 0)
+        return [*stored_tokens(start.config), *(added if changed.isdisjoint((self.embedding, self.head)) else ())]
+
+    def _adjust_tables(self, renderer: Tokens | None) -> bool:
+        """Resize and untie them as the start adapter and new tokens need. Returns whether that changed anything."""
+        vocabulary = (self.start and self.start.vocabulary) or self.stored_vocabulary
+        if self.tokens and self.tokens[-1] >= min(vocabulary, self.stored_vocabulary):
+            vocabulary = max(vocabulary, len(renderer.tokenizer) if renderer else 0, self.tokens[-1] + 1)
+        self.config.vocab_size = vocabulary
+        unties = self.tied and self.start and not {self.embedding, self.head}.isdisjoint(self.start.saved_modules)
+        for config in (self.stock_config, self.config) if unties else ():
+            setattr(config, TIED, False)
+        return bool(unties) or vocabulary != self.stored_vocabulary
+
+    def _choose_targets(self, model: Any, settings: lora.LoraSettings | None) -> list[LoraTarget]:
+        if not (start := self.start):
+            return lora.new_targets(model, settings, not self.reward) if settings else []
+        # The tables may have grown since the adapter was made.
+        targets = [
+            lora.layer_target(model, target.module, target.size) if target.kind in ("embedding", "head") else target
+            for target in start.targets
+        ]
+        named = lora.table_targets(model, settings, start.size, not self.reward) if settings else []
+        return targets + [table for table in named if all(table.module != target.module for target in targets)]
+
+    def _require_trainable(self, model: Any) -> None:
+        embedding, whole = f"{self.embedding}.weight", self.start.whole if self.start else {}
+        if self.tokens and self.stock_config.is_encoder_decoder:
             raise Refused("lora.trainable_tokens: an encoder-decoder's token rows cannot train. Set it to [].")
-        self.dropout = settings.dropout if settings else 0.0
-        self.lora: LoraConfig | None = None
-        self.targets: list[lora.LoraTarget] = []
-        if adapter:
-            layout = {key: stored[key] for key in LAYOUT_KEYS if key in stored}
-            self.lora = LoraConfig(**layout, lora_dropout=self.dropout)
-        elif settings:
-            self.lora = lora.new_config(model, settings)
-        if self.lora:
-            self.targets = lora.inject(model, self.lora, "adapter" if adapter else "lora.target_modules")
+        sharers = [name for name, main in self.ties.items() if main == embedding and name != f"{self.head}.weight"]
+        if sharers and any(target.kind == "embedding" for target in self.targets):
+            raise Refused(f"lora.target_modules: {self.embedding} takes no LoRA, since {sharers[0]} is the same table.")
+        quantized = self.quantization.names if self.quantization else ()
+        stacked = tuple(f"{name}." for name in routed_parts(model) if name.endswith(".experts"))
+        for name in whole:
+            if name in quantized or name.startswith(stacked) or (sharers and name in (embedding, *sharers)):
+                raise Refused(f"adapter: {self.adapter} holds a whole {name}, which cannot be used. Merge it first.")
 
     def stock(self, attention: str = "eager", dtype: torch.dtype = torch.float32) -> Any:
         """The whole stock model, with no adapter and no weights."""
@@ -100,6 +157,7 @@ class ModelSpec:
         self.prefix: str = model.base_model_prefix
         self.embedding, self.head, self.tower = names[table], names[head], hf_model.text_tower(model)
         self.width: int = table.embedding_dim
+        self.scales_embedding = hasattr(table, "embed_scale")
         self._has_attention_interface = bool(model.get_submodule(self.tower)._supports_attention_backend)
         state = {
             name: tensor
@@ -127,13 +185,6 @@ class ModelSpec:
                 return
         kind = self.stock_config.model_type
         raise Refused(f"type: transformers has no {kind} classifier with a linear head to export a reward model as.")
-
-    @cached_property
-    def packing_mode(self) -> PackingMode:
-        # The probe runs a small copy, which has a spec of its own.
-        from neuron_po.model.probe.probe import packing_mode_of
-
-        return packing_mode_of(self)
 
     @property
     def takes_forest(self) -> bool:
@@ -177,18 +228,46 @@ class ModelSpec:
                 shape[0] -= self.config.vocab_size - self.stored_vocabulary
         return shapes
 
-    def trainable(self) -> dict[str, tuple[int, int]]:
-        """The shape of every trained tensor, under PEFT's name for it, in the order of the flat buffer."""
-        shapes: dict[str, tuple[int, int]] = {}
-        for target in self.targets:
-            shapes |= {target.a: (target.rank, target.inputs), target.b: (target.outputs, target.rank)}
+    @property
+    def table_targets(self) -> list[LoraTarget]:
+        return [target for target in self.targets if target.kind in ("embedding", "head")]
+
+    @property
+    def router_targets(self) -> list[LoraTarget]:
+        return self.start.router_targets if self.start else []
+
+    @property
+    def changes_frozen_weights(self) -> bool:
+        """Whether the start adapter has more than LoRAs and rows that train."""
+        return bool(self.start and (self.start.whole or self.start.router_targets))
+
+    @property
+    def stores_tables_whole(self) -> bool:
+        """PEFT gives a table only one of these: a LoRA, trained rows, a copy of its own. A copy can hold all three."""
+        copies = {self.embedding, self.head}.intersection(self.start.saved_modules if self.start else ())
+        has_rows_too = self.tokens and (copies or self.table_targets)
+        return bool(has_rows_too) or any(target.module in copies for target in self.table_targets)
+
+    @property
+    def merged_tables(self) -> list[str]:
+        """As `tables`, for the merged model. A LoRA on either of two tied tables leaves the other as it is."""
+        return [self.embedding, self.head] if self.table_targets and not self.reward else self.tables
+
+    def trainable(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every trained tensor, in the order of the flat buffer."""
+        shapes = {name: shape for target in self.targets for name, shape in target.shapes().items()}
         if self.tokens:
             shapes |= {rows_name(table): (len(self.tokens), self.width) for table in self.tables}
         return shapes | ({REWARD_HEAD: (1, self.width)} if self.reward else {})
 
     @property
     def trainable_count(self) -> int:
-        return sum(rows * columns for rows, columns in self.trainable().values())
+        return sum(map(math.prod, self.trainable().values()))
+
+    @property
+    def lora_count(self) -> int:
+        """The numbers at the start of the flat buffer that are LoRAs'."""
+        return sum(math.prod(shape) for target in self.targets for shape in target.shapes().values())
 
     def public_config(self) -> dict[str, Any]:
         """The text tower's configuration, without anything that names the model or the machine."""

@@ -10,20 +10,29 @@ from neuron_po.errors import Refused, first_line, hub_problem
 from neuron_po.model.describe.config import read_settings
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+"""PEFT puts this before the name of every tensor that it stores."""
+RESUME_PREFIX = f"{PREFIX}neuron_po."
+"""Before the trained tensors that a file holds only for its own run. PEFT passes them over."""
+RESUME_TOKENS = f"{RESUME_PREFIX}tokens"
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
-LAYOUT_KEYS = (
-    *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
-)
+VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+"""Where LLaMA-Factory keeps a reward model's head."""
+EXTRA_WEIGHT_FILES = ("non_lora_trainables.bin", "new_embeddings.safetensors", "new_embeddings.bin")
+"""Where LLaVA and vLLM look for more of an adapter."""
 HEAD_MODULES = ("score", "classifier", "pre_classifier")
 """PEFT lists all of these for every classifier's adapter, whichever the model has."""
 STORED_HEADS = (*HEAD_MODULES, "v_head")
 """Where a checkpoint may hold a classifier's or a reward model's head."""
-# Keys that say nothing of what a trained adapter computes. Any other that is set names a variant of LoRA.
-_HARMLESS_KEYS = {
+# Any other key that is set names a variant of LoRA.
+_PLAIN_KEYS = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+    # These say nothing of what a trained adapter computes.
     *("task_type", "peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
-    *("ensure_weight_tying", "bias", "modules_to_save", "init_lora_weights", "trainable_token_indices"),
+    "init_lora_weights",
     # These stay behind when PEFT converts an adapter to plain LoRA.
     *("loftq_config", "corda_config", "astra_config", "lora_ga_config"),
     # Unsloth and ms-swift add these.
@@ -36,17 +45,16 @@ _KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "n
 def adapter_folder(source: str) -> Path:
     folder = Path(source)
     if not folder.is_absolute():
+        names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "generation_config.json", *TOKENIZER_FILES]
         try:
-            folder = Path(
-                snapshot_download(
-                    source, allow_patterns=[ADAPTER_CONFIG, ADAPTER_WEIGHTS, "generation_config.json", *TOKENIZER_FILES]
-                )
-            )
+            folder = Path(snapshot_download(source, allow_patterns=[*names, *VALUE_HEAD_FILES, *EXTRA_WEIGHT_FILES]))
         except Exception as error:  # the Hub's HTTP client differs between versions
             raise Refused(f"adapter: {source} cannot be downloaded: {hub_problem(error)}") from None
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+            if (folder / "adapter_model.bin").is_file():
+                hint = " Pickled weights (adapter_model.bin) are never loaded."
             raise Refused(f"adapter: {source} has no {name}.{hint}")
     return folder
 
@@ -55,24 +63,20 @@ def tokenizer_source(model: str, adapter: Path | None) -> str:
     return str(adapter) if adapter and (adapter / "tokenizer_config.json").is_file() else model
 
 
-def stored_config(adapter: Path, reward: bool) -> dict[str, Any]:
+def stored_config(adapter: Path) -> dict[str, Any]:
     stored = read_settings(adapter / ADAPTER_CONFIG, "adapter")
-    if variant := _variant(stored, reward):
+    if variant := _variant(stored):
         raise Refused(f"adapter: {adapter} uses {variant}, which this job cannot continue. Merge it first.")
     return stored
 
 
-def _variant(stored: dict[str, Any], reward: bool) -> str | None:
+def _variant(stored: dict[str, Any]) -> str | None:
     """What sets an adapter apart from plain LoRA."""
     if stored.get("peft_type") != "LORA":
         return f"peft_type {stored.get('peft_type')}"
     if (start := stored.get("init_lora_weights")) not in _KEEP_THE_BASE:
         return f"{start}, a method that changes the base model's weights"
-    if stored.get("bias", "none") != "none":
-        return "trained biases"
-    if saved := set(stored.get("modules_to_save") or ()) - set(HEAD_MODULES if reward else ()):
-        return f"modules_to_save ({', '.join(sorted(saved))})"
-    return next((key for key, value in stored.items() if value and key not in {*LAYOUT_KEYS, *_HARMLESS_KEYS}), None)
+    return next((key for key, value in stored.items() if value and key not in _PLAIN_KEYS), None)
 
 
 def stored_tokens(stored: dict[str, Any]) -> list[int]:
@@ -80,18 +84,12 @@ def stored_tokens(stored: dict[str, Any]) -> list[int]:
     return [token for group in tokens.values() for token in group] if isinstance(tokens, dict) else tokens
 
 
-def adapter_tokens(adapter: Path, vocabulary: int) -> list[int]:
-    """The ids whose rows an adapter brings: those that it trained, and those past the base model's `vocabulary`."""
+def trained_tokens(adapter: Path) -> list[int]:
+    """Of an adapter that a run saved: the ids whose rows it trained."""
+    if listed := stored_tokens(read_settings(adapter / ADAPTER_CONFIG, "adapter")):
+        return sorted(set(listed))
     with opened_tensors(adapter) as file:
-        names = file.keys()
-        sizes = [file.get_slice(name).get_shape()[0] for name in names if is_base_weight(name)]
-    listed = stored_tokens(read_settings(adapter / ADAPTER_CONFIG, "adapter"))
-    return [*listed, *range(vocabulary, max(sizes, default=0))]
-
-
-def is_base_weight(name: str) -> bool:
-    """PEFT saves the base model's whole embedding and head with an adapter once they have been resized."""
-    return name.endswith(".weight") and ".lora_" not in name and name.split(".")[-2] not in HEAD_MODULES
+        return file.get_tensor(RESUME_TOKENS).tolist() if RESUME_TOKENS in file.keys() else []  # noqa: SIM118
 
 
 def opened_tensors(adapter: Path) -> Any:

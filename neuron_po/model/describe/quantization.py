@@ -32,7 +32,7 @@ class Quantization:
         """All of it that changes a graph."""
         return {"kind": self.kind, "dtype": str(self.dtype), "layers": digest_json(sorted(self.names))[:12]}
 
-    def dequantized(self, weights: Any, name: str) -> torch.Tensor:
+    def dequantized(self, weights: Any, name: str) -> torch.Tensor:  # SHIM
         return weights.dequantized(name, self)
 
 

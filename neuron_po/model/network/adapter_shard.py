@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neuron_po.model.describe import hf_model
 from neuron_po.model.network.sharding import PADDING, Shard, Slice
 from neuron_po.model.weights.adapter import unflatten
 
@@ -20,7 +19,8 @@ class _Cut(NamedTuple):
     @classmethod
     def of(cls, part: Slice, put: Callable[[Tensor], Tensor]) -> "_Cut":
         live = torch.from_numpy(part.entries != PADDING).float().unsqueeze(1 - part.dim)
-        return cls(part.dim, put(torch.from_numpy(part.entries.clip(0))), put(live))
+        # Counted from the end, since experts have a dimension more.
+        return cls(part.dim - 2, put(torch.from_numpy(part.entries.clip(0))), put(live))
 
 
 class AdapterShard:
@@ -36,11 +36,11 @@ class AdapterShard:
         self.cuts: dict[str, _Cut] = {}
         distinct: dict[tuple[int, bytes], _Cut] = {}
         for target in model_spec.targets:
-            if hf_model.is_within(target.module, model_spec.tower) and (
-                part := shard.slice_of(f"{target.module}.weight")
-            ):
-                name, size = target.a if part.dim else target.b, len(part.entries)
-                self.shapes[name] = (target.rank, size) if part.dim else (size, target.rank)
+            if part := shard.slice_of_lora(target):
+                name = target.a if part.dim else target.b
+                shape = list(self.shapes[name])
+                shape[part.dim - 2] = len(part.entries)
+                self.shapes[name] = tuple(shape)
                 # Every block is cut alike.
                 if (key := (part.dim, part.entries.tobytes())) not in distinct:
                     distinct[key] = _Cut.of(part, put)
@@ -52,7 +52,7 @@ class AdapterShard:
             return whole
         tensors = unflatten(self.whole_shapes, whole)
         for name, cut in self.cuts.items():
-            tensors[name] = tensors[name].index_select(cut.dim, cut.entries) * cut.live
+            tensors[name] = tensors[name].index_select(tensors[name].dim() + cut.dim, cut.entries) * cut.live
         return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
     def as_whole(self, gradient: Tensor) -> Tensor:
@@ -62,5 +62,5 @@ class AdapterShard:
         tensors = unflatten(self.shapes, gradient)
         for name, cut in self.cuts.items():
             zeros = gradient.new_zeros(self.whole_shapes[name])
-            tensors[name] = zeros.index_add(cut.dim, cut.entries, tensors[name] * cut.live)
+            tensors[name] = zeros.index_add(zeros.dim() + cut.dim, cut.entries, tensors[name] * cut.live)
         return torch.cat([tensor.flatten() for tensor in tensors.values()])

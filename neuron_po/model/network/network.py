@@ -13,33 +13,50 @@ from neuron_po.model.describe import hf_model
 from neuron_po.model.describe.model_spec import ModelSpec, rows_name
 from neuron_po.model.network.attention import ATTENTION
 from neuron_po.model.network.collectives import connect
-from neuron_po.model.network.frozen import WeightSource, load
+from neuron_po.model.network.frozen import FrozenTensors, WeightSource
 from neuron_po.model.network.heads import LanguageHead
 from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Lora, Vocabulary
 from neuron_po.model.network.routing import Routers
 from neuron_po.model.network.sharding import Shard
-
-_ROWS_AT_ONCE = 4096
+from neuron_po.model.weights.adapted import FrozenWeights
+from neuron_po.model.weights.weights import Weights
 
 
 class Network:
     def __init__(
-        self, model_spec: ModelSpec, backend: Backend, weights: WeightSource | None, checkpointing: bool = False
+        self,
+        model_spec: ModelSpec,
+        backend: Backend,
+        weights: WeightSource | None,
+        checkpointing: bool = False,
+        sibling: "Network | None" = None,
     ) -> None:
-        """Without `weights` the model is all zeros, which traces the same graphs."""
+        """Without `weights` the model is all zeros, which traces the same graphs.
+
+        `sibling` has the same checkpoint, quantization and backend, and lends its frozen tensors.
+        """
         self.model_spec, self.backend = model_spec, backend
         self.shard = shard = Shard(model_spec, backend.mesh.tensor_size, backend.mesh.tensor_rank)
         self.model = model = model_spec.stock(ATTENTION if model_spec.takes_forest else "eager", backend.dtype).eval()
         self.trunk = hf_model.trunk(model)
         hf_model.fix_rope(model)
-        load(model, shard, weights, backend)
+        if isinstance(weights, Weights):
+            weights = FrozenWeights(model_spec, weights)
+        self.frozen = FrozenTensors(shard, weights, backend, sibling.frozen if sibling else None)
+        self.frozen.fill(model)
         # A start adapter may have a LoRA in a tower that text does not pass through.
-        used = [target for target in model_spec.targets if hf_model.is_within(target.module, model_spec.tower)]
-        self.loras = {target: Lora(target, shard.slice_of(f"{target.module}.weight"), backend) for target in used}
+        used = [
+            one for one in model_spec.targets if one.kind == "head" or hf_model.is_within(one.module, model_spec.tower)
+        ]
+        self.loras = {target: Lora(target, shard.slice_of_lora(target), backend) for target in used}
+        of_tables = {target.kind: self.loras[target] for target in model_spec.table_targets}
         vocabulary = Vocabulary(shard, backend)
-        self.embedding = AdaptedEmbedding(model.get_input_embeddings(), vocabulary, None, backend)
+        self.embedding = AdaptedEmbedding(model.get_input_embeddings(), vocabulary, of_tables.get("embedding"), backend)
         for target, lora in self.loras.items():
-            model.set_submodule(target.module, AdaptedLinear(model.get_submodule(target.module), lora))
+            if target.kind == "experts":
+                self.frozen.experts[target.module.rpartition(".")[0]].loras[target.projection] = lora
+            elif target.kind == "linear":
+                model.set_submodule(target.module, AdaptedLinear(model.get_submodule(target.module), lora))
         self.routers = Routers(model, model_spec, shard.size)
         names = {module: name for name, module in model.named_modules()}
         for block in hf_model.blocks(model):
@@ -51,9 +68,16 @@ class Network:
                 block.forward = _recomputed(block.forward, is_adapted, backend)
         if not model_spec.reward:
             head, logits = model.get_output_embeddings(), model_spec.packing_mode.logits
-            row_sum = backend.put(_row_sum(shard, weights, vocabulary, backend))
+            row_sum = self.frozen.head_row_sum(vocabulary)
             self.head = LanguageHead(
-                head.weight, head.bias, row_sum, None, vocabulary, logits, head_block(backend.choice), backend
+                head.weight,
+                head.bias,
+                row_sum,
+                of_tables.get("head"),
+                vocabulary,
+                logits,
+                head_block(backend.choice),
+                backend,
             )
             head.forward = _stop_at_head
 
@@ -82,19 +106,6 @@ class Network:
         except _ReachedHead as reached:
             return reached.hidden
         raise self.model_spec.refusal("it makes its logits without calling its head")
-
-
-def _row_sum(shard: Shard, weights: WeightSource | None, vocabulary: Vocabulary, backend: Backend) -> Tensor:
-    """Of this rank's rows of the head. Summed on the host, since a device would need a graph for it."""
-    name = f"{shard.model_spec.head}.weight"
-    total = torch.zeros(shard.shape_of(name)[1])
-    if weights is not None:
-        rows = shard.vocabulary[vocabulary.live_on_host.numpy()]
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            # numpy's sums do not depend on the number of threads.
-            part = weights.read(name, backend.dtype, rows[start : start + _ROWS_AT_ONCE]).float().numpy()
-            total += torch.from_numpy(part.sum(0))
-    return total
 
 
 class _ReachedHead(Exception):

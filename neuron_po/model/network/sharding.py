@@ -13,6 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neuron_po.model.describe.families import family_of, head_sizes
+from neuron_po.model.describe.hf_model import is_within
+from neuron_po.model.describe.lora import LoraTarget
+from neuron_po.model.describe.mixtures import GATE_UP
 from neuron_po.model.describe.model_spec import ModelSpec
 
 PADDING = -1
@@ -109,6 +112,18 @@ class Shard:
         if (key := (parent, name, shape)) not in self._slices:
             self._slices[key] = self._cut(*key)
         return self._slices[key]
+
+    def slice_of_lora(self, target: LoraTarget) -> Slice | None:
+        """Along 0 where its outputs are cut, and along 1 where its inputs are."""
+        if self.size == 1 or not (is_within(target.module, self.model_spec.tower) or target.kind == "head"):
+            return None
+        if target.kind == "embedding":
+            return Slice(1, self.vocabulary)
+        if not target.experts:
+            return self.slice_of(f"{target.module}.weight")
+        if target.projection == GATE_UP and family_of(self.model_spec.config).interleaved_experts:
+            return Slice(0, self._segment(MLP_PAIRS, target.outputs)[0])
+        return self._cut("", target.projection, (target.outputs, target.inputs))
 
     def _cut(self, parent: str, name: str, shape: tuple[int, ...]) -> Slice | None:
         if not (cut := self._cuts.get(f"{parent}.{name}") or self._cuts.get(name)):

@@ -133,7 +133,7 @@ class Trial:
 
     def prepare(self, packing_mode: PackingMode) -> tuple[Network, DeviceBatch, np.ndarray]:
         """The copy as the trainer would run it, the examples as a batch, and the indices of their scored tokens."""
-        small = ModelSpec(self.model_spec.source, self.miniature.config, None, None, None, reward=False)
+        small = ModelSpec(self.model_spec.source, self.miniature.config, None, None, None, False, ignored=["*"])
         small.packing_mode = packing_mode
         network = Network(small, Backend(Choice("cpu", "a probe", "float32")), self.miniature)
         rows = [[0, 1]] if packing_mode.rows == "trees" else [[0], [1]]

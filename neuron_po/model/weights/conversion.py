@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from neuron_po.model.describe.config import BEFORE_5
+from neuron_po.model.describe.families import MIXTRAL_EXPERTS, QWEN_EXPERTS
 
 Tensors = dict[str, Tensor]
 _FUSED_EXPERTS = re.compile(r"(.+)\.mlp\.experts\.(gate_up_proj|down_proj)")
-# In 4.57: a layer's mixture, and an expert's gate, up and down projections.
-_EXPERTS_BEFORE_5 = (("mlp", "gate_proj", "up_proj", "down_proj"), ("block_sparse_moe", "w1", "w3", "w2"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ class Conversion:
             return {name: piece.view(stored_shapes[name]) for name, piece in pieces}
 
         flat = next(iter(tensors.values())).new_zeros(sum(sizes))
-        for name, origins in self.rearrange(cut(torch.arange(len(flat)))).items():
+        numbers = torch.arange(len(flat), dtype=torch.int32 if len(flat) < 2**31 else torch.int64)
+        for name, origins in self.rearrange(cut(numbers)).items():
             flat[origins] = tensors[name].to(flat.dtype)
         return {name: piece.clone() for name, piece in cut(flat).items()}
 
@@ -122,7 +122,7 @@ def _expert_splitter(name: str, wanted: Tensors) -> Callable[[Tensors], Tensors]
     """transformers 5 can save a layer's experts as one tensor, where 4.57 has a module for each."""
     if not (match := _FUSED_EXPERTS.fullmatch(name)):
         return None
-    for mixture, gate, up, down in _EXPERTS_BEFORE_5:
+    for mixture, gate, up, down in (QWEN_EXPERTS, MIXTRAL_EXPERTS):
         experts = f"{match[1]}.{mixture}.experts"
         if f"{experts}.0.{down}.weight" in wanted:
             return functools.partial(_split_experts, experts, [down] if match[2] == "down_proj" else [gate, up])

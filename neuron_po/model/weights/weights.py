@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_files
 from neuron_po.model.describe.config import load_config, stored_settings
@@ -44,7 +43,7 @@ class Weights:
         self._embedding, self._head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
         self._ties_head = any(getattr(part, TIED, False) for part in (model.config, text_config(model.config)))
         self._ties = self._tied_names(model)
-        self._unused = self._unused_tensors(model)
+        self.unused = self._unused_tensors(model)
         self._conversion_of = {name: number for number, made in enumerate(self.conversions) for name in made.shapes}
         # A layer's experts may come out of two stored tensors in turn.
         self._split = functools.lru_cache(2)(self._converted)
@@ -83,11 +82,6 @@ class Weights:
         for name, shape in shapes.items():
             if self.shape(name) != shape:
                 raise Refused(f"model: {name} has shape {self.shape(name)}, and config.json asks for {shape}.")
-        if self._unused:
-            console.warn(
-                f"model: config.json of {self.source} has no place for {len(self._unused)} of its tensors, such as "
-                f"{self._unused[0]}. As in transformers, they are not used."
-            )
         leaves_out_head = self._ties_head and self._head in self.shapes and self._head not in shapes
         if leaves_out_head and not torch.equal(self.tensor(self._head), self.tensor(self._embedding)):
             raise Refused(
