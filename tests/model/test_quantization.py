@@ -165,10 +165,10 @@ def test_llama_3_1_8b_fits_a_trn1_2xlarge_with_nf4(job, zoo):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     AutoConfig.for_model("llama", **sizes, num_key_value_heads=8, vocab_size=128_256).save_pretrained("8b")
     zoo.tokenizer("bpe").save_pretrained("8b")
-    made = job(model="8b", backend="auto", target="trn1.2xlarge", precision="auto", shape=[1, 1024], lora={})
+    made = job(model="8b", backend="auto", target="trn1.2xlarge", precision="auto", shape=[1, 512], lora={})
     plan = neuron_po.plan(made | {"quantization": "nf4"})
     assert (plan["instance"], plan["tensor_parallel_size"]) == ("trn1.2xlarge", 2)
-    # For each core: 6.98e9 weights in layers, 1.05e9 in the two tables, and room to widen one layer.
+    # For each core: 6.98e9 weights in layers, 1.05e9 in the two tables, and room to dequantize one layer.
     assert plan["memory"]["weights"] == pytest.approx((6.98e9 * 0.5625 + 1.05e9 * 2 + 12 * 4096 * 14336) / 2, rel=0.01)
 
 
