@@ -16,8 +16,7 @@ from neuron_po.learner.data import DataSource, reading_settings
 from neuron_po.learner.device import Device
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.open import Model, open_model
-from neuron_po.model.describe.config import stored_settings
-from neuron_po.model.weights.files import CONFIG
+from neuron_po.model.describe.config import CONFIG, stored_settings
 from neuron_po.planning.setup import Setup
 from neuron_po.rewards.base import Record, RewardFailed, Scores
 
