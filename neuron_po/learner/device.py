@@ -44,7 +44,9 @@ class Device:
 def _engine_key(model: Model) -> list[Any]:
     model_spec = model.model_spec
     graphs = model.setup.spec(model_spec, trains=True).record()
-    return [model_spec.source, model_spec.public_config(), model_spec.targets, model_spec.tokens, graphs]
+    # A start adapter that holds whole weights is loaded with the frozen ones.
+    frozen = [model_spec.source, model_spec.changes_frozen_weights and model_spec.adapter]
+    return [frozen, model_spec.public_config(), model_spec.targets, model_spec.tokens, graphs]
 
 
 @contextmanager
