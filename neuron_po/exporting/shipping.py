@@ -1,6 +1,7 @@
 """`export`: a run's adapter and merged model, into its own folder or shipped elsewhere."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from neuron_po import console
@@ -8,15 +9,16 @@ from neuron_po.errors import Refused
 from neuron_po.exporting import hub
 from neuron_po.exporting.packages import Export, Layout
 from neuron_po.files import home, require_writable
-from neuron_po.job import Overrides, overridden_keys
+from neuron_po.job import Job, Overrides, overridden_keys
 from neuron_po.job.overrides import assignments
 from neuron_po.learner.open import Model
 from neuron_po.runs import exports
 from neuron_po.runs.exports import PACKAGES
-from neuron_po.runs.folder import RUN, RunFolder, is_bookkeeping
+from neuron_po.runs.folder import MERGED, RUN, RunFolder, is_bookkeeping
 from neuron_po.runs.inputs import require_inputs_outside
 from neuron_po.runs.s3.fetching import local_run, split_checkpoint
 from neuron_po.runs.s3.mirror import writable
+from neuron_po.runs.starting import stored_job
 from neuron_po.runs.stored import StoredRun, open_run
 from neuron_po.storage.bucket import is_url
 
@@ -59,6 +61,17 @@ def write_into_run(run: StoredRun, folder: RunFolder, packages: list[str]) -> li
     if not is_checkpoint:
         exports.warn_of_older(folder, run.trained.progress)
     return list(layout.values())
+
+
+def complete_packaging(job: Job, folder: RunFolder) -> None:
+    """Write what `job` asks for, and the finished run in `folder` lacks."""
+    packages, stored = exports.lacking(folder, job.packaging), stored_job(folder)
+    if stored and stored.merged_dtype != job.merged_dtype and MERGED in PACKAGES[job.packaging]:
+        packages = sorted({*packages, MERGED})
+    if packages:
+        run = open_run(folder.path)
+        asked = run.job.model_copy(update={"model": job.model, "merged_dtype": job.merged_dtype})
+        write_into_run(replace(run, job=asked), folder, packages)
 
 
 def _gather(run: StoredRun) -> Export:

@@ -78,6 +78,8 @@ class Outputs:
         if MERGED in packages:
             merged = self.parameters * (4 if merged_dtype(self.job, self.model_spec, self.weights) == "float32" else 2)
         need = checkpoint * (1 + (self.job.train.save_total_limit or 1)) + merged
+        if not self.folder.present(f"{EXAMPLES}/"):
+            need += sum(store.ids.nbytes for store in self.schedule.examples.stores)
         held = sum(path.stat().st_size for path in files_under(self.folder.path) if "checkpoint-" in path.parent.name)
         if (free := shutil.disk_usage(self.folder.path).free) + held < need:
             raise Refused(

@@ -95,6 +95,8 @@ def test_another_runs_checkpoint_and_reference_scores_are_not_resumed_from(finis
 def test_a_finished_run_writes_a_package_that_it_is_now_asked_for(finished):
     result = neuron_po.train(finished, overrides=["packaging=model_and_adapter"])
     assert (result.merged / "model.safetensors").is_file() and result.adapter.is_dir()
+    neuron_po.train(finished, overrides=["packaging=merged_model", "merged_dtype=float16"])
+    assert json.loads((result.merged / "config.json").read_text())["dtype"] == "float16"
 
 
 def test_a_stopped_run_of_the_first_release_is_exported_scored_and_sampled(monkeypatch):
