@@ -104,6 +104,11 @@ class Model:
             return self.adapter
         model_spec = copy.copy(self.model_spec)
         if self.run is None:
+            if model_spec.changes_frozen_weights:
+                raise Refused(
+                    f"{self.place} replaces whole weights, so it cannot share a model with its base. To compare the "
+                    "two, score each: this folder, and a job with no adapter."
+                )
             model_spec.adapter = None
         return start_values(model_spec, self.weights, self.job.train.seed)
 
