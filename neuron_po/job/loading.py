@@ -2,7 +2,8 @@
 
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,18 @@ def load_job(source: JobLike, overrides: Overrides | None = ()) -> Job:
     if conversion:
         account.tell(conversion)
     return job
+
+
+@contextmanager
+def in_the_configs_words(source: Any, overrides: Overrides | None) -> Iterator[None]:
+    """Around a command. If `source` is another tool's config, a refusal that begins with our key begins with its."""
+    try:
+        yield
+    except Refused as refusal:
+        with suppress(Refused, TypeError):
+            if conversion := _load(source, overrides)[1]:
+                refusal.args = (in_their_words(str(refusal), conversion.sources_of_keys),)
+        raise
 
 
 def convert_job(source: JobLike, overrides: Overrides | None = ()) -> str:
@@ -129,7 +142,7 @@ def _check_converted(document: Document, conversion: Conversion) -> Job:
         job = Job.model_validate(document)
     except ValidationError as error:
         if "type" in document:
-            problems += [in_their_words(line, conversion.origins) for line in describe(error, document)]
+            problems += [in_their_words(line, conversion.sources_of_keys) for line in describe(error, document)]
     else:
         if not problems:
             return job

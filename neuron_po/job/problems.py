@@ -69,7 +69,8 @@ def in_their_words(message: str, origins: Mapping[str, list[str]]) -> str:
         ours for ours in origins if ours.startswith(f"{key}.") and ours.rpartition(".")[2] in message
     ]
     theirs = dict.fromkeys(name for ours in related for name in origins[ours])
-    return f"{', '.join(theirs)}: {message[found.end() :]}" if theirs else message
+    inner = key.removeprefix(f"{related[0]}.") if related and key.startswith(f"{related[0]}.") else ""
+    return f"{', '.join(theirs)}{inner and f' ({inner})'}: {message[found.end() :]}" if theirs else message
 
 
 def _path_within(key: str, item: ErrorDetails) -> list[str]:

@@ -63,7 +63,7 @@ class Job(Section):
     adapter: Text | None = None
     """A PEFT adapter to continue from. It is part of the reference, and brings its tokenizer and LoRA layout."""
     ignore_files: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
-    """Files and tensors in the model's or the adapter's folder to leave unused, as shell patterns."""
+    """Files and tensors of the model or the adapter that may go unused, as shell patterns."""
     reference: Reference | None = None
     """Score the reference with these instead, before the policy loads."""
     output_dir: Text = ""

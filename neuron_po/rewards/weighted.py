@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
+from neuron_po.errors import Refused
 from neuron_po.job import Overrides, documents, load_job
-from neuron_po.job.on_policy import Rewards, RewardSource
+from neuron_po.job.on_policy import FUNCTION_IN_FILE, Rewards, RewardSource
 from neuron_po.rewards.base import Record, Scorer, Scores
 from neuron_po.rewards.functions import Bridge, FunctionScorer
 
@@ -102,6 +103,17 @@ def open_reward(
         if len(scorers) < len(entries):
             scorers |= _model_scorers(entries, ranks, policy, overrides, stack)
         yield Reward([scorers[place] for place in range(len(entries))], [entry.weight for entry in entries])
+
+
+def require_sources(sources: Sequence[RewardSource] | None) -> None:
+    """Refuse a source that is missing or is no reward, without running or loading any."""
+    for entry in sources or ():
+        if not entry.is_function:
+            from neuron_po.rewards.models import open_reward_model
+
+            open_reward_model(str(entry.source))
+        elif (found := FUNCTION_IN_FILE.fullmatch(str(entry.source))) and not os.path.isfile(found["file"]):
+            raise Refused(f"reward: there is no file {found['file']}.")
 
 
 def engine_models(

@@ -9,6 +9,7 @@ import re
 import shlex
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -16,6 +17,7 @@ import yaml
 from neuron_po import Refused, convert, load_job
 
 IMAGE_DATA = ("mllm", "llava", "video")
+SUGGESTED = re.compile(r"\b[a-z_.]+=(?:\[.*\]|[a-z_]+)")
 TRL_COMMAND = re.compile(r"(?:trl |scripts/)(dpo|kto|orpo|reward|sft)(?!_vlm|_diffusion)[\w.]* *\\\n((?:.*\\\n)*.*)")
 
 
@@ -62,22 +64,25 @@ def examples(folder):
 
 
 def sweep(folder, printed):
-    converted = counted = 0
+    converted = with_overrides = counted = 0
     for path, config, overrides in examples(folder):
         counted += 1
         try:
             printed.write_text(convert(config, overrides=overrides), encoding="utf-8")
         except Refused as refusal:
             print(f"{path.relative_to(folder)}: {refusal}")
+            with suppress(Refused):
+                convert(config, overrides=[overrides, SUGGESTED.findall(str(refusal))])
+                with_overrides += 1
         else:
             load_job(printed)
             converted += 1
-    return converted, counted
+    return converted, with_overrides, counted
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         counts = {folder: sweep(Path(folder), Path(scratch) / "job.yaml") for folder in sys.argv[1:]}
     counts["all"] = tuple(map(sum, zip(*counts.values(), strict=True)))
-    for name, (converted, counted) in counts.items():
-        print(f"{name}: {converted} of {counted} convert")
+    for name, (converted, with_overrides, counted) in counts.items():
+        print(f"{name}: {converted} of {counted} convert, and {with_overrides} more with the suggested overrides")

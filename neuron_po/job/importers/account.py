@@ -9,16 +9,16 @@ from neuron_po.job.documents import Document, to_yaml
 from neuron_po.job.importers.conversion import Conversion
 
 WIDTH = 120
+_TOLD = ("train.batch_size", "train.batch_tokens", "precision")
 
 
 def tell(conversion: Conversion) -> None:
     name = conversion.tool.name
-    if "train.batch_size" in conversion.remarks and "train.batch_size" not in conversion.overrides:
-        console.say(f"{name}: train.batch_size is {conversion.remarks['train.batch_size']}.")
+    for key in _TOLD:
+        if key in conversion.remarks and key not in conversion.overrides:
+            console.say(f"{name}: {key} is {conversion.remarks[key]}.")
     if conversion.left_out:
         console.say(f"{name}: ignoring what has no meaning here: {', '.join(conversion.left_out)}.")
-    for difference in dict.fromkeys(conversion.differences):
-        console.warn(f"{name}: {difference}.")
 
 
 def as_yaml(job: Document, conversion: Conversion | None) -> str:
@@ -28,8 +28,6 @@ def as_yaml(job: Document, conversion: Conversion | None) -> str:
         return text
 
     lines = [f"Converted from the {conversion.tool.name}."]
-    if conversion.differences:
-        lines += ["", "Not quite the same:", *(f"- {text}." for text in dict.fromkeys(conversion.differences))]
     if conversion.left_out:
         lines += ["", "Left out:"]
     for reason in dict.fromkeys(conversion.left_out.values()):

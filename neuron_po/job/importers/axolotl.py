@@ -49,7 +49,6 @@ DEFAULTS = {
     "output_dir": "model-out",
     "num_epochs": 1,
     "lr_scheduler": "cosine",
-    "warmup_ratio": 0.03,
     "seed": 42,
     "logging_steps": 0.005,
     "save_total_limit": 4,
@@ -67,11 +66,11 @@ UNSUPPORTED = [
     *trainer.UNSUPPORTED,
     *axolotl_data.UNSUPPORTED,
     (
-        """lora_target_parameters lora_*_pattern peft peft_use_* peft_layer* peft_init_lora_weights relora relora_steps
+        """lora_*_pattern peft peft_use_* peft_layer* peft_init_lora_weights relora relora_steps
         loraplus_lr_ratio lisa_n_layers qat nvfp4_merge_aware""",
         trainer.LORA_ONLY,
     ),
-    ("lora_modules_to_save unfrozen_parameters", trainer.WHOLE_LAYERS),
+    ("unfrozen_parameters", "is not supported: no whole layer trains"),
     ("revision_of_model", trainer.ONE_REVISION),
     ("gptq bnb_config_kwargs.bnb_4bit_quant_type", "is not supported: weights are quantized as nf4 or int8"),
     ("processor_type image_size", trainer.TEXT_ONLY),
@@ -108,7 +107,7 @@ IGNORED = [
     ("plugins", "these steer only speed, or what is logged"),
     ("float32", "follows from bf16 and fp16"),
     ("batch_size micro_batch_size world_size", "counted in train.batch_size"),
-    ("lora_target_linear use_wandb use_mlflow use_tensorboard", "off"),
+    ("use_wandb use_mlflow use_tensorboard", "off"),
     ("strict hf_use_auth_token merge_lora merge_method", "not needed"),
     ("relora_* jagged_restart_* loraplus_lr_embedding lisa_* eaft_* ebft vllm trl.*", trainer.IDLE),
     ("cosine_min_lr_ratio", trainer.IDLE),
@@ -164,13 +163,11 @@ def _adapter(config: Conversion) -> None:
         config.refuse("adapter", f"{config.text('adapter')} {trainer.LORA_ONLY}")
     trainer.fold_rslora(config, "peft_use_rslora")
 
-    if not config.is_on("lora_target_linear"):
-        trainer.set_targets(config, "lora_target_modules")
-    elif {"embed_tokens", "lm_head"}.isdisjoint(map(str, trainer.as_list(config["lora_target_modules"]))):
-        config.set("lora.target_modules", "auto", "lora_target_linear", "lora_target_modules")
-    else:
-        config.refuse("lora_target_modules", f"with the embedding or head {trainer.LORA_ONLY}")
-        config.settled.add("lora_target_linear")
+    keys = "lora_target_modules", "lora_target_parameters"
+    names = [name for key in keys for name in trainer.as_list(config[key])]
+    trainer.set_targets(
+        config, ["linear-names"] * config.is_on("lora_target_linear") + names, "lora_target_linear", *keys
+    )
 
 
 def _batch(config: Conversion) -> None:
@@ -188,7 +185,7 @@ def _batch(config: Conversion) -> None:
         trainer.set_batch_size(config, "batch_size", "gradient_accumulation_steps", devices)
     else:
         trainer.set_batch_size(config, "micro_batch_size", "gradient_accumulation_steps", devices)
-    trainer.note_packing(config, "sample_packing")
+    trainer.set_packed_batch(config, "sample_packing")
 
 
 def _schedule(config: Conversion) -> None:
@@ -202,8 +199,10 @@ def _schedule(config: Conversion) -> None:
         if config.has("warmup_steps"):
             config.set("train.warmup_ratio", 0.0, "warmup_steps", "warmup_ratio")
         else:
-            limit = "" if config.has("warmup_ratio") else ", and stops at 100 steps"
-            config.remarks["train.warmup_ratio"] = f"rounded up, where Axolotl rounds down{limit}"
+            config.set(
+                "train.warmup_ratio", config["warmup_ratio"] if config.has("warmup_ratio") else "auto", "warmup_ratio"
+            )
+            config.set("train.warmup_rule", "axolotl")
     elif config["warmup_steps"] == 1 and "train.warmup_steps" in config.origins:
         config.set("train.warmup_steps", 2, "warmup_steps", remark="Axolotl turns 1 into 2")
 
@@ -241,14 +240,23 @@ TOOL = Tool(
     renamed=RENAMED,
     defaults=DEFAULTS,
     unsupported=UNSUPPORTED,
-    approximated=axolotl_data.APPROXIMATED,
+    replaceable=[("lora_modules_to_save", trainer.LORA_ON_WHOLE_LAYERS), *axolotl_data.REPLACEABLE],
     ignored=IGNORED,
     paths={"base_model": "model", "lora_model_dir": "adapter"},
     switches=SWITCHES,
     sections=("trl", "special_tokens", "model_config", "bnb_config_kwargs"),
     claims=lambda key, value: key == "adapter" and value in ("lora", "qlora"),
     steps=(
-        *(apply_tables, _method, _model, _adapter, axolotl_data.convert, _batch, _schedule),
+        *(
+            apply_tables,
+            _method,
+            _model,
+            _adapter,
+            axolotl_data.convert,
+            _batch,
+            _schedule,
+            trainer.keep_the_tools_defaults,
+        ),
         *(_intervals, _trackers, trainer.check_checkpoints, trl.drop_unread_smoothing, trainer.drop_idle_loss_options),
     ),
 )

@@ -6,7 +6,7 @@ from neuron_po.job.importers.datasets import DataSet
 
 # Axolotl's other templates are copies of a model's own.
 _TEMPLATES = {"chatml": "chatml", "llama3": "llama_3", "gemma": "gemma", "phi_3": "phi_3", "alpaca": "alpaca"}
-_OVERLONG = {"drop": "drop", "truncate": "cut_end"}
+_OVERLONG = {"drop": "drop", "truncate": "cut_end", "raise": "refuse"}
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 # Types that use the chat template. type: {role: (the key that names its column, the default)}
 _CHAT_TYPES: dict[str, dict[str, tuple[str, str]]] = {
@@ -25,7 +25,6 @@ _LAYOUT_PROMPTS = {
     "intel": "question",
     "icr": "input",
 }
-_TYPES_WITH_A_SYSTEM = ("chat_template", "bradley_terry", "chatml", "llama3")
 _TURN_FIELDS = {
     "message_field_role": "role",
     "message_field_content": "content",
@@ -47,20 +46,20 @@ DEFAULTS = {
     "*datasets.*.field_system": "system",
 }
 UNSUPPORTED = [
-    ("train_on_inputs *datasets.*.roles_to_train *datasets.*.train_on_eo?", trainer.ANSWERS_ONLY),
+    ("*datasets.*.roles_to_train *datasets.*.train_on_eo?", trainer.ANSWERS_ONLY),
     ("*datasets.*.message_field_training_detail", "is not supported: a turn is scored whole, or not at all"),
     ("tokens special_tokens.additional_special_tokens added_tokens_overrides", trainer.NEW_TOKENS),
     ("*datasets.*.field_tools *datasets.*.field_system", "is not supported: rename the field"),
     (
-        """pretraining_dataset dataset_exact_deduplication dataset_shard_* min_sample_len fix_untrained_tokens
+        """pretraining_dataset dataset_shard_* min_sample_len fix_untrained_tokens
         *datasets.*.shards* *datasets.*.drop_system_message *datasets.*.input_transform *datasets.*.conversation
         *datasets.*.split_thinking""",
         trainer.NOT_SUPPORTED,
     ),
 ]
-APPROXIMATED = [
-    ("special_tokens.[be]os_token", "is not set: the tokenizer's own is used, and a turn ends as its template says"),
-    ("tokenizer_use_mistral_common", "is not used: the model's tokenizer.json and template are"),
+REPLACEABLE = [
+    ("tokenizer_use_mistral_common", "dataset.chat_template=model"),
+    ("dataset_exact_deduplication", "dataset.drop=duplicates"),
 ]
 IGNORED = [
     (
@@ -85,16 +84,24 @@ IGNORED = [
 def convert(config: Conversion) -> None:
     train = [_data_set(config, item) for item in config.open_list("datasets")]
     test = [_data_set(config, item) for item in config.open_list("test_datasets")]
+    datasets.set_layout(config, "datasets", train + test)
     datasets.set_sources(config, "dataset.train", train, "datasets")
     datasets.set_sources(config, "dataset.eval", test, "test_datasets")
     datasets.set_held_out_share(config, "val_set_size")
-    datasets.set_layout(config, "datasets", train + test)
     if not train:
         config.set("dataset.chat_template", _chat_template(config, ""), "chat_template")
 
     trainer.set_length(config, "sequence_len")
     if overlong := config.choice("excess_length_strategy", _OVERLONG, unless="dataset.overlong"):
-        config.set("dataset.overlong", overlong, "excess_length_strategy")
+        # Axolotl splits a long `completion` text into pieces, which a job cannot.
+        splits = any("text" in data_set.columns for data_set in train + test)
+        config.set("dataset.overlong", "refuse" if splits else overlong, "excess_length_strategy")
+    for name in ("bos_token", "eos_token"):
+        if config.has(key := f"special_tokens.{name}"):
+            config.set(f"dataset.special_tokens.{name}", config[key], key)
+    if config.is_on("train_on_inputs") and config.result("type") == "sft":
+        config.set("dataset.score_prompts", "always", "train_on_inputs")
+    config.leave_out(trainer.IDLE, "train_on_inputs")
 
 
 def _data_set(config: Conversion, item: str) -> DataSet:
@@ -104,11 +111,19 @@ def _data_set(config: Conversion, item: str) -> DataSet:
     config.settled.update([*keys.values(), f"{item}.path", f"{item}.data_files"])
     _check_turns(config, item)
     layout = _custom_layout if isinstance(config[f"{item}.type"], dict) else _named_layout
-    also_reads = ("system", "tools") if config.text(f"{item}.type").startswith(_TYPES_WITH_A_SYSTEM) else ()
-    return DataSet(found, *layout(config, item), also_reads)
+    return DataSet(found, *layout(config, item), _also_read(config, config.text(f"{item}.type")))
 
 
-def _named_layout(config: Conversion, item: str) -> tuple[dict[str, str], str | None]:
+def _also_read(config: Conversion, kind: str) -> tuple[str, ...]:
+    """Which of the columns `system` and `tools` a type's prompt strategy reads."""
+    family, _, layout = kind.partition(".")
+    if kind == "chat_template" and config.result("type") == "sft":
+        return "system", "tools"
+    has_system = family in ("chatml", "llama3") and layout != "argilla_chat"
+    return ("system",) if has_system or family == "bradley_terry" or kind == "chat_template.argilla" else ()
+
+
+def _named_layout(config: Conversion, item: str) -> tuple[dict[str, str | None], str | None]:
     """The columns and the template that a data set's type stands for."""
     key = f"{item}.type"
     kind = config.text(key)
@@ -118,7 +133,7 @@ def _named_layout(config: Conversion, item: str) -> tuple[dict[str, str], str | 
     family, _, layout = kind.partition(".")
 
     if kind in _CHAT_TYPES:
-        columns = {}
+        columns: dict[str, str | None] = {}
         for role, (field, default) in _CHAT_TYPES[kind].items():
             columns[role] = config.text(f"{item}.{field}") or default
             config.settled.add(f"{item}.{field}")
@@ -130,7 +145,6 @@ def _named_layout(config: Conversion, item: str) -> tuple[dict[str, str], str | 
     if kind == "alpaca":
         return {"prompt": "instruction", "response": "output"}, "alpaca"
     if kind == "completion":
-        config.differs(key, "completion splits a long text into pieces, and here it is one example")
         config.settled.add(f"{item}.field")
         return {"text": config.text(f"{item}.field") or "text"}, "none"
     if kind in ("", "passthrough.default") and config.is_on("rl"):
@@ -140,9 +154,9 @@ def _named_layout(config: Conversion, item: str) -> tuple[dict[str, str], str | 
     return {}, None
 
 
-def _custom_layout(config: Conversion, item: str) -> tuple[dict[str, str], str | None]:
+def _custom_layout(config: Conversion, item: str) -> tuple[dict[str, str | None], str | None]:
     config.open(f"{item}.type")
-    columns = {}
+    columns: dict[str, str | None] = {}
     for field, role in _CUSTOM_FIELDS.items():
         if config.has(key := f"{item}.type.field_{field}"):
             columns[role] = config.text(key)
@@ -177,7 +191,7 @@ def _chat_template(config: Conversion, prefix: str) -> str | None:
         config.settled.update((key, jinja))
         return None if "{" in config.text(jinja) else config.locate(config.text(jinja))
     if name and name not in _TEMPLATES and name != "tokenizer_default" and key not in config.settled:
-        config.differs(key, f"{name} becomes the model's own template; check it with `plan --show 1`")
+        trainer.use_own_template(config, key, name)
     config.settled.add(key)
     config.leave_out(trainer.IDLE, jinja)
     return _TEMPLATES.get(name, "model")

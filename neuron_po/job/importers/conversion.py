@@ -42,8 +42,8 @@ class Tool:
     """Keys that do not change the result, and why."""
     unsupported: Sequence[tuple[str, str]] = ()
     """Keys that would change the result, and what to say. They pass at their default or, with none, when off."""
-    approximated: Sequence[tuple[str, str]] = ()
-    """Keys that are followed only in part, and how the run differs when one is on."""
+    replaceable: Sequence[tuple[str, str]] = ()
+    """Unsupported keys, and an override in ours that takes their place, for a user who accepts the difference."""
     paths: Mapping[str, str] = field(default_factory=dict)
     """As `renamed`, for a file, a folder or a hub id."""
     switches: Mapping[str, Switch] = field(default_factory=dict)
@@ -67,7 +67,6 @@ class Conversion:
         self.remarks: dict[str, str] = {}
         """For a key of the job, how its value was worked out."""
         self.left_out: dict[str, str] = {}
-        self.differences: list[str] = []
         self.refusals: list[str] = []
         self.given: Document = {}
         self.settled: set[str] = set()
@@ -79,6 +78,11 @@ class Conversion:
         for step in self.tool.steps:
             step(self)
         self._settle_the_rest()
+
+    @property
+    def sources_of_keys(self) -> dict[str, list[str]]:
+        """`origins`, of the keys that no override replaces."""
+        return {ours: theirs for ours, theirs in self.origins.items() if ours not in self.overrides}
 
     # Reading the config. This settles no key.
 
@@ -190,14 +194,9 @@ class Conversion:
         self.left_out |= {key: reason for key in theirs if self.has(key) and key not in self.settled}
         self.settled.update(theirs)
 
-    def differs(self, key: str, how: str) -> None:
-        """The job does what the key asks for, but not in quite the tool's way."""
-        self.differences.append(f"{key} {how}")
-        self.settled.add(key)
-
     def refuse(self, key: str, why: str, unless: str | None = None) -> None:
         """`unless` is a key of the job that, given as an override, takes this one's place."""
-        if unless in self.overrides:
+        if unless and any(f"{ours}.".startswith(f"{unless}.") for ours in self.overrides):
             self.leave_out(f"replaced by {unless}", key)
         else:
             self.refusals.append(f"{key} {why}")
@@ -215,15 +214,15 @@ class Conversion:
                     self.leave_out("off, or at its default", key)
                 else:
                     self.refuse(key, why)
-        for patterns, how in self.tool.approximated:
+        for patterns, override in self.tool.replaceable:
             for key in filter(self.is_on, self._unsettled(patterns)):
-                self.differs(key, how)
+                self.refuse(key, f"is not supported; the nearest is {override}", unless=override.partition("=")[0])
             self.leave_out("off", *self._unsettled(patterns))
         for patterns, reason in self.tool.ignored:
             self.leave_out(reason, *self._unsettled(patterns))
 
         tool = self.tool
-        listed = [key for keys, _ in (*tool.unsupported, *tool.approximated, *tool.ignored) for key in keys.split()]
+        listed = [key for keys, _ in (*tool.unsupported, *tool.replaceable, *tool.ignored) for key in keys.split()]
         known = {*listed, *tool.renamed, *tool.paths, *tool.switches, *tool.defaults}
         for number, key in enumerate(filter(self.has, self._unsettled("*"))):
             near = difflib.get_close_matches(key, known - {key}, 1, 0.8) if number < MAX_SUGGESTIONS else []

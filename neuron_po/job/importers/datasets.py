@@ -1,15 +1,16 @@
-"""The tools describe each data set by itself, and a job has one set of columns and one template for all."""
+"""The tools' data sets, as a job's sources. Each keeps its own columns, and all share one template."""
 
 import os
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
-from neuron_po.job.documents import Document
+from neuron_po.job.documents import Document, lookup
 from neuron_po.job.importers.conversion import Conversion
 from neuron_po.job.importers.trainer import as_list
 from neuron_po.job.paths import FILE_ENDING
 
-# Columns that are found with no mapping, so that data sets in several of these layouts can be mixed.
+# Columns that are found with no mapping, so that data that an override names may be in any of these layouts.
 _USUAL_COLUMNS = {
     "prompt": ("prompt", "instruction", "question", "query"),
     "response": ("completion", "response", "output", "answer"),
@@ -19,7 +20,7 @@ _USUAL_COLUMNS = {
 }
 # A job reads these columns wherever it finds them, and the tools do not.
 _FOUND_ROLES = ("system", "context", "history", "tools", "weight")
-# How turns may be spelled. Others would have to be renamed in the data.
+# How turns may be spelled. Another speaker goes into dataset.speakers; another field must be renamed.
 TURN_SPELLINGS = {
     "role": ("role", "from", "speaker", "author", "sender"),
     "content": ("content", "value", "text", "message"),
@@ -31,7 +32,7 @@ TURN_SPELLINGS = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response"),
     "function": ("function_call", "tool_call"),
 }
-FIRST_ROWS = "takes the first so many rows here, each once, and not a random draw"
+_SPEAKERS = ("user", "assistant", "system", "tool")
 _FILE_FORMATS = ("json", "csv", "parquet")
 _SLICE_FROM_START = re.compile(r"(\w+)\[0?:(\d+)\]")
 
@@ -39,15 +40,19 @@ _SLICE_FROM_START = re.compile(r"(\w+)\[0?:(\d+)\]")
 @dataclass
 class DataSet:
     sources: list[Document]
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str | None] = field(default_factory=dict)
     template: str | None = None
     also_reads: tuple[str, ...] = ()
     """Roles whose column the tool reads though the config does not name it."""
 
+    @property
+    def unread(self) -> dict[str, None]:
+        return dict.fromkeys(role for role in _FOUND_ROLES if role not in (*self.columns, *self.also_reads))
+
 
 def sources(config: Conversion, key: str, path: str, files: object = None, **options: object) -> list[Document]:
     """What `load_dataset(path, data_files=files, **options)` reads. `key` is the one to name in a refusal."""
-    options = {name: value for name, value in options.items() if value not in (None, "")}
+    options = {name.replace("name", "subset"): value for name, value in options.items() if value not in (None, "")}
     if not path:
         config.refuse(key, "needs a path", unless="dataset.train")
         return []
@@ -65,45 +70,63 @@ def sources(config: Conversion, key: str, path: str, files: object = None, **opt
 
     # To `datasets`, files are one split that is called train.
     split = str(options.pop("split", "train"))
-    if first_rows := _SLICE_FROM_START.fullmatch(split):
-        split, options["max_rows"] = first_rows[1], int(first_rows[2])
+    if first := _SLICE_FROM_START.fullmatch(split):
+        split, options["max_rows"] = first[1], int(first[2])
     if "[" in split or (len(paths) > 1 and "max_rows" in options):
-        config.refuse(key, "takes a slice of local files; only the first N rows of one can be", unless="dataset.train")
+        config.refuse(
+            key, "takes a slice of local files; only the first N records of one can be", unless="dataset.train"
+        )
     if split != "train":
         options["split"] = split
     return [{"path": one, **options} for one in paths]
 
 
 def set_sources(config: Conversion, ours: str, data_sets: list[DataSet], *theirs: str) -> None:
+    """Call it after `set_layout`, which may give each source its columns."""
     found = [source for data_set in data_sets for source in data_set.sources]
     short = [source["path"] if len(source) == 1 else source for source in found]
     if short:
         config.set(ours, short[0] if len(short) == 1 else short, *theirs)
 
 
+def set_weights(config: Conversion, key: str, data_sets: list[DataSet], weights: list[Any], epoch: str) -> None:
+    """`epoch` says which source's end is the epoch's. Call it before `set_sources`."""
+    if "dataset.train" in config.overrides:
+        config.leave_out("replaced by dataset.train", key)
+    elif len(weights) != len(data_sets) or None in weights:
+        config.refuse(key, "needs a value for each data set")
+    elif any(len(data_set.sources) > 1 for data_set in data_sets):
+        config.refuse(key, "is not supported for a data set of several files: give their folder, or a glob")
+    else:
+        for data_set, weight in zip(data_sets, weights, strict=True):
+            data_set.sources = [source | {"weight": weight} for source in data_set.sources]
+        config.set("dataset.epoch", epoch, key)
+
+
+def refuse_random_draw(config: Conversion, key: str) -> None:
+    if config.has(key):
+        why = "is not supported: it draws records at random. Give the data as dataset.train, with max_rows or a weight"
+        config.refuse(key, why, unless="dataset.train")
+
+
 def set_held_out_share(config: Conversion, key: str) -> None:
     share = config.number(key)
     if share >= 1:
-        config.refuse(key, "counts rows; give a fraction, as dataset.eval=0.05", unless="dataset.eval")
+        config.refuse(key, "counts records; give a fraction, as dataset.eval=0.05", unless="dataset.eval")
     elif share and "dataset.eval" not in config.origins:
-        config.set("dataset.eval", share, key, remark="split by prompt, so other rows are held out")
+        config.set("dataset.eval", share, key, remark="split by prompt, so other records are held out")
     config.leave_out("holds nothing out", key)
 
 
 def set_layout(config: Conversion, key: str, data_sets: list[DataSet]) -> None:
-    """Set the columns and the template, on which all the data sets under `key` must agree."""
-    mappings = [data_set.columns for data_set in data_sets]
+    """Set the columns, for the job or else for each source, and the template, on which all must agree."""
     is_replaced = "dataset.train" in config.overrides
-    if is_replaced or any(mapping != mappings[0] for mapping in mappings):
-        mappings = [_unusual(mapping) for mapping in mappings]
+    mappings = [_unusual(one.columns) if is_replaced else one.columns | one.unread for one in data_sets]
     if any(mapping != mappings[0] for mapping in mappings):
-        config.refuse(key, "names other columns in each data set; give them the same names", "dataset.columns")
-    elif mappings and is_replaced:
-        config.set("dataset.columns", mappings[0], key)
+        for data_set in data_sets:
+            data_set.sources = [source | {"columns": data_set.columns | data_set.unread} for source in data_set.sources]
     elif mappings:
-        read = {role for data_set in data_sets for role in (*data_set.columns, *data_set.also_reads)}
-        unread = dict.fromkeys(role for role in _FOUND_ROLES if role not in read)
-        config.set("dataset.columns", mappings[0] | unread, key, remark="null where the tool reads no such column")
+        config.set("dataset.columns", mappings[0], key, remark="null where the tool reads no such column")
 
     templates = sorted({data_set.template for data_set in data_sets if data_set.template})
     if len(templates) > 1:
@@ -116,9 +139,15 @@ def set_layout(config: Conversion, key: str, data_sets: list[DataSet]) -> None:
 def check_spelling(config: Conversion, key: str, meaning: str, spellings: object) -> None:
     """`key` says how the data spells a turn's role or content, or a speaker."""
     known = TURN_SPELLINGS.get(meaning, ())
-    if unknown := [str(word) for word in as_list(spellings) if str(word).lower() not in known]:
-        config.refuse(key, f"is not supported: in the data, rename {unknown[0]} to {known[0] if known else meaning}")
+    for word in (str(word) for word in as_list(spellings) if str(word).lower() not in known):
+        # Speakers are named for all sources at once, so a name must not mean another role in any.
+        speakers = lookup(config.job, "dataset.speakers") or {}
+        is_taken = any(word.lower() in words for words in TURN_SPELLINGS.values())
+        if meaning in _SPEAKERS and not is_taken and speakers.get(word, meaning) == meaning:
+            config.set("dataset.speakers", speakers | {word: meaning}, *config.origins.get("dataset.speakers", ()), key)
+        else:
+            config.refuse(key, f"is not supported: in the data, rename {word} to {known[0] if known else meaning}")
 
 
-def _unusual(columns: dict[str, str]) -> dict[str, str]:
+def _unusual(columns: dict[str, str | None]) -> dict[str, str | None]:
     return {role: name for role, name in columns.items() if name not in _USUAL_COLUMNS.get(role, ())}

@@ -45,7 +45,6 @@ UNSUPPORTED = [
     *trainer.UNSUPPORTED,
     *llama_factory_data.UNSUPPORTED,
     ("loraplus_lr_ratio pissa_init use_llama_pro", trainer.LORA_ONLY),
-    ("additional_target", trainer.WHOLE_LAYERS),
     ("use_galore use_apollo use_badam use_adam_mini use_muon", "is not supported: the optimizer is plain AdamW"),
     ("quantization_type", trainer.NF4_ONLY),
     ("freeze_vision_tower freeze_multi_modal_projector freeze_language_model", trainer.TEXT_ONLY),
@@ -53,7 +52,7 @@ UNSUPPORTED = [
     ("export_dir do_predict", "is not supported: it is no part of training"),
     (
         """pref_bco_weight use_asft_loss use_eaft_loss rope_scaling shift_attn mixture_of_depths train_from_scratch
-        adapter_folder ref_model_quantization_bit kt_use_lora_experts kt_*weight_path mixed_precision""",
+        adapter_folder kt_use_lora_experts kt_*weight_path mixed_precision""",
         trainer.NOT_SUPPORTED,
     ),
 ]
@@ -74,7 +73,7 @@ IGNORED = [
         trainer.RECORDS,
     ),
     ("finetuning_type", "every run trains a LoRA"),
-    ("use_dft_loss pref_loss quantization_method create_new_adapter ref_model ref_model_adapters", trainer.IDLE),
+    ("use_dft_loss pref_loss quantization_method create_new_adapter ref_model ref_model_*", trainer.IDLE),
     ("*_hub_token", "log in to the Hub instead"),
     ("pissa_* loraplus_* galore_* apollo_* badam_* freeze_* oft_* ppo_* ?sft_alpha eaft_alpha infer_*", trainer.IDLE),
 ]
@@ -99,6 +98,8 @@ def set_pair_loss(config: Conversion) -> None:
     if config.result("type") == "dpo" and config.has("pref_loss"):
         config.set("loss.type", config["pref_loss"], "pref_loss")
     trainer.add_sft_term(config, "pref_ftx")
+    if config.result("type") == "dpo" and not {"orpo", "sft"}.isdisjoint(trainer.losses(config)):
+        config.set("loss.sft_per_answer", True)
 
 
 def _model(config: Conversion) -> None:
@@ -117,7 +118,7 @@ def set_quantization(config: Conversion, bits: str, method: str) -> None:
 
 def set_targets(config: Conversion, key: str) -> None:
     names = trainer.comma_separated(config[key])
-    config.set("lora.target_modules", "auto" if names == ["all"] else names, key)
+    trainer.set_targets(config, ["linear-names"] if names == ["all"] else names, key)
 
 
 def _adapter(config: Conversion) -> None:
@@ -140,6 +141,9 @@ def _reference(config: Conversion) -> None:
     if uses_one and config.has("ref_model"):
         config.set_path("reference.model", "ref_model")
         config.set_path("reference.adapter", "ref_model_adapters")
+        if config.text("ref_model_quantization_bit") != config.text("quantization_bit"):
+            why = "must equal quantization_bit: the reference is quantized as the model is"
+            config.refuse("ref_model_quantization_bit", why, unless="quantization")
     elif uses_one and "adapter" in config.origins:
         config.set("reference.model", config.result("model"), remark="the base model, without the adapter")
 
@@ -147,8 +151,7 @@ def _reference(config: Conversion) -> None:
 def _steps(config: Conversion) -> None:
     devices = config.count("num_processes") or config.count("ray_num_workers")
     trainer.set_batch_size(config, "per_device_train_batch_size", "gradient_accumulation_steps", devices)
-    for key in ("packing", "neat_packing", "use_packed_sequences"):
-        trainer.note_packing(config, key)
+    trainer.set_packed_batch(config, "packing", "neat_packing", "use_packed_sequences")
     trainer.check_optimizer(config, "optim")
 
 
@@ -158,13 +161,13 @@ TOOL = Tool(
     renamed=RENAMED,
     defaults=DEFAULTS,
     unsupported=UNSUPPORTED,
-    approximated=llama_factory_data.APPROXIMATED,
+    replaceable=[("additional_target resize_vocab", trainer.LORA_ON_WHOLE_LAYERS)],
     ignored=IGNORED,
     paths={"model_name_or_path": "model"},
     switches=SWITCHES,
     claims=lambda key, value: key == "dataset" and isinstance(value, str),
     steps=(
-        *(apply_tables, _stage, _model, _adapter, _reference, _steps, llama_factory_data.convert),
+        *(apply_tables, _stage, _model, _adapter, _reference, llama_factory_data.convert, _steps),
         *trainer.LAST_STEPS,
     ),
 )

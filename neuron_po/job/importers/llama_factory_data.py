@@ -12,7 +12,7 @@ from neuron_po.job.importers.datasets import DataSet
 INFO = "dataset_info.json"
 # template: (ours, its default system prompt). Most others are a model's own.
 _TEMPLATES = {
-    **dict.fromkeys(("chatml", "qwen3_nothink", "smollm", "yi"), ("chatml", None)),
+    **dict.fromkeys(("chatml", "qwen3_nothink", "qwen3_5_nothink", "smollm", "yi"), ("chatml", None)),
     **dict.fromkeys(("gemma", "gemma2", "gemma3"), ("gemma", None)),
     "qwen": ("chatml", "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
     "smollm2": ("chatml", "You are a helpful AI assistant named SmolLM, trained by Hugging Face."),
@@ -28,6 +28,7 @@ _ROLES = {
     "query": "context",
     "kto_tag": "label",
 }
+_EPOCHS = {"concat": None, "interleave_under": "first_exhausted", "interleave_over": "all_exhausted"}
 _TAGS = {f"{name}_tag": name for name in ("role", "content", "user", "assistant", "system", "function")}
 _TAGS["observation_tag"] = "tool"
 
@@ -39,22 +40,24 @@ DEFAULTS = {
     f"{INFO}:*.split": "train",
 }
 UNSUPPORTED = [
-    ("train_on_prompt mask_history ignore_pad_token_for_loss", trainer.ANSWERS_ONLY),
+    ("mask_history ignore_pad_token_for_loss", trainer.ANSWERS_ONLY),
     ("add_tokens add_special_tokens new_special_tokens*", trainer.NEW_TOKENS),
     (f"{INFO}:*.columns.images {INFO}:*.columns.videos {INFO}:*.columns.audios", trainer.TEXT_ONLY),
     (
-        f"mix_strategy interleave_probs tool_format split_special_tokens preserve_thinking {INFO}:*.folder",
+        f"tool_format split_special_tokens preserve_thinking {INFO}:*.folder",
         trainer.NOT_SUPPORTED,
     ),
 ]
-APPROXIMATED = [(f"{INFO}:*.num_samples", datasets.FIRST_ROWS)]
 IGNORED = [
     (
         "overwrite_cache preprocessing_batch_size streaming buffer_size tokenized_path data_shared_file_system",
         trainer.SPEED,
     ),
-    ("use_fast_tokenizer resize_vocab init_special_tokens", "follows from the model and the template"),
-    ("dataset_dir max_samples default_system enable_thinking", trainer.IDLE),
+    ("use_fast_tokenizer init_special_tokens", "follows from the model and the template"),
+    (
+        "dataset_dir max_samples default_system enable_thinking mix_strategy interleave_probs train_on_prompt",
+        trainer.IDLE,
+    ),
     ("eval_on_each_dataset", trainer.RECORDS),
     ("media_dir image_* video_* audio_* crop_to_patches use_audio_in_video", "only text is trained"),
     (f"{INFO}:*.??_hub_url {INFO}:*.file_sha1", "not needed"),
@@ -65,17 +68,29 @@ def convert(config: Conversion) -> None:
     if not config.has("dataset") and not config.has("do_train"):
         config.refuse("dataset", "is missing, so this config trains nothing", unless="dataset.train")
     found = {key: _data_sets(config, key, ours) for key, ours in (("dataset", "train"), ("eval_dataset", "eval"))}
+    data_sets = [*found["dataset"], *found["eval_dataset"]]
+    datasets.set_layout(config, "dataset", data_sets)
+    _mix(config, found["dataset"])
     datasets.set_sources(config, "dataset.train", found["dataset"], "dataset", "dataset_dir", "max_samples")
     datasets.set_sources(config, "dataset.eval", found["eval_dataset"], "eval_dataset", "dataset_dir", "max_samples")
     datasets.set_held_out_share(config, "val_size")
     if config.has("max_samples") and "dataset.train" in config.overrides:
-        config.differs("max_samples", "does not limit the data that an override names")
+        config.left_out["max_samples"] = "it limits the data sets that dataset.train replaces"
 
-    data_sets = [*found["dataset"], *found["eval_dataset"]]
-    datasets.set_layout(config, "dataset", data_sets)
     _template(config, has_tools=any("tools" in data_set.columns for data_set in data_sets))
     trainer.set_length(config, "cutoff_len")
-    config.set("dataset.overlong", "truncate", remark="LLaMA-Factory cuts a long prompt's end, and this its start")
+    config.set("dataset.overlong", "refuse", remark="it cuts a prompt and its answer in proportion, which a job cannot")
+    if config.is_on("train_on_prompt") and config.result("type") == "sft":
+        config.set("dataset.score_prompts", "always", "train_on_prompt")
+
+
+def _mix(config: Conversion, data_sets: list[DataSet]) -> None:
+    if len(data_sets) > 1 and (epoch := config.choice("mix_strategy", _EPOCHS, unless="dataset.train")):
+        # Without probabilities, the data sets take turns.
+        weights = trainer.comma_separated(config["interleave_probs"]) or [1] * len(data_sets)
+        config.settled.add("mix_strategy")
+        datasets.set_weights(config, "interleave_probs", data_sets, weights, epoch)
+        config.origins.get("dataset.epoch", []).append("mix_strategy")
 
 
 def _template(config: Conversion, has_tools: bool) -> None:
@@ -90,7 +105,7 @@ def _template(config: Conversion, has_tools: bool) -> None:
     else:
         config.set("dataset.chat_template", ours, "template")
         if name and ours == "model":
-            config.differs("template", f"{name} becomes the model's own template; check it with `plan --show 1`")
+            trainer.use_own_template(config, "template", name)
 
     if config.is_on("default_system"):
         config.set("dataset.system", config["default_system"], "default_system")
@@ -132,22 +147,23 @@ def _data_set(config: Conversion, name: str, entry: Document, folder: Path) -> D
     path = config.text(f"{item}.hf_hub_url")
     if not path and config.has(f"{item}.file_name"):
         path = str(folder / config.text(f"{item}.file_name"))
+    datasets.refuse_random_draw(config, f"{item}.num_samples")
     options = {"name": config[f"{item}.subset"], "split": config[f"{item}.split"]}
-    limits = filter(None, map(config.count, ("max_samples", f"{item}.num_samples")))
-    found = datasets.sources(config, item, path, **options, max_rows=min(limits, default=None))
+    found = datasets.sources(config, item, path, **options, max_rows=config.count("max_samples"))
     return DataSet(found, _columns(config, item))
 
 
-def _columns(config: Conversion, item: str) -> dict[str, str]:
+def _columns(config: Conversion, item: str) -> dict[str, str | None]:
     named = {role: config.text(f"{item}.columns.{theirs}") for theirs, role in _ROLES.items()}
-    columns = {role: name for role, name in named.items() if name}
+    columns: dict[str, str | None] = {role: name for role, name in named.items() if name}
     if config.text(f"{item}.formatting") in ("sharegpt", "openai"):
         return {"messages": "conversations"} | columns
     columns = {"prompt": "instruction"} | columns
     if (columns["prompt"], columns.get("context")) == ("instruction", "input"):
         del columns["context"]  # joined to an instruction anyway
     elif "context" in columns and columns["prompt"] != "instruction":
-        config.differs(f"{item}.columns.query", "goes before the prompt here, and after it in LLaMA-Factory")
+        why = "would go before the prompt, and not after it: rename the two columns to instruction and input"
+        config.refuse(f"{item}.columns.query", why, unless="dataset.columns")
     response = columns.pop("response", "output")
     if not config.is_on(f"{item}.ranking"):
         return columns | {"response": response}

@@ -38,9 +38,7 @@ DEFAULTS = {
 }
 UNSUPPORTED = [
     ("peft_config.use_*", trainer.LORA_ONLY),
-    ("peft_config.modules_to_save", trainer.WHOLE_LAYERS),
     ("quant_config.quantization_type", trainer.NF4_ONLY),
-    ("*:*.weight", "is not supported: it draws rows at random, some of them twice"),
     (
         """optim_config lr_scheduler_config batching_strategy custom_chat_template ld_alpha resume_from_checkpoint
         peft_config.adapter_name_or_path peft_config.export_*""",
@@ -96,6 +94,7 @@ def _data(config: Conversion) -> None:
             datasets.set_sources(config, ours, _data_sets(config, key), key)
     config.set("dataset.chat_template", "model")
     trainer.set_length(config, "cutoff_len")
+    config.set("dataset.overlong", "cut_end")
 
 
 def _data_sets(config: Conversion, key: str) -> list[DataSet]:
@@ -110,11 +109,12 @@ def _data_sets(config: Conversion, key: str) -> list[DataSet]:
         item = f"{os.path.basename(path)}:{name}"
         config.open_entry(item, entry)
         config.settled.update((f"{item}.path", f"{item}.split"))
+        datasets.refuse_random_draw(config, f"{item}.size")
+        datasets.refuse_random_draw(config, f"{item}.weight")
         data = config.text(f"{item}.path")
         if config[f"{item}.source"] == "local":
             data = str(config.find_above(data) or data)
-        options = {"split": config[f"{item}.split"] or "train", "max_rows": config.count(f"{item}.size")}
-        found.append(DataSet(datasets.sources(config, item, data, **options)))
+        found.append(DataSet(datasets.sources(config, item, data, split=config[f"{item}.split"] or "train")))
     return found
 
 
@@ -124,10 +124,10 @@ TOOL = Tool(
     renamed=RENAMED,
     defaults=DEFAULTS,
     unsupported=UNSUPPORTED,
-    approximated=[("*:*.size", datasets.FIRST_ROWS)],
+    replaceable=[("peft_config.modules_to_save", trainer.LORA_ON_WHOLE_LAYERS)],
     ignored=IGNORED,
     paths={"model": "model"},
     sections=("peft_config", "quant_config"),
-    steps=(apply_tables, _model, _steps, _data, trainer.drop_idle_loss_options),
+    steps=(apply_tables, _model, _steps, _data, trainer.keep_the_tools_defaults, trainer.drop_idle_loss_options),
     claims=lambda key, value: key == "type",
 )

@@ -5,19 +5,21 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from neuron_po.job.data import NAMED_TEMPLATES
 from neuron_po.job.documents import lookup
 from neuron_po.job.importers.conversion import Conversion, Switch, same_names
 from neuron_po.job.loss import OPTIONS
+from neuron_po.job.schema import ADAPTER_LAYOUT
 from neuron_po.objectives import OBJECTIVES, Objective
 
 SPEED = "steers only speed or memory"
 RECORDS = "steers only what is logged or kept"
 IDLE = "has no effect with these settings"
 NOT_SUPPORTED = "is not supported"
-LORA_ONLY = "is not supported: only plain LoRA on linear layers is"
+LORA_ONLY = "is not supported: only plain LoRA is"
 TEXT_ONLY = "is not supported: only text is trained"
 ANSWERS_ONLY = "is not supported: every assistant turn is scored, and nothing else"
-WHOLE_LAYERS = "is not supported: no whole layer trains. For the rows of new tokens, set lora.trainable_tokens"
+LORA_ON_WHOLE_LAYERS = "lora.target_modules=[auto,embed_tokens,lm_head]"
 ONE_REVISION = "is not supported: download that revision, and give its folder as the model"
 NF4_ONLY = "is not supported: 4-bit weights are nf4"
 NEW_TOKENS = "is not supported: add the tokens to the model first, then list them in lora.trainable_tokens"
@@ -28,6 +30,7 @@ ROW_MULTIPLE = 128
 # What PEFT picks for Llama, Mistral, Qwen and Gemma.
 PEFT_DEFAULT_TARGETS = ["q_proj", "v_proj"]
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+_TEMPLATE_FAMILY = re.compile(r"([a-z]*)(?:_?v?(\d+(?:_\d)?))?")
 _BEST = "the best model has the lowest eval_loss"
 _ADAMW = re.compile(r"(paged_|ao_)?adamw(_(hf|torch|bnb|apex|npu|xla|fused|anyprecision|\d+bit|fp8))*")
 
@@ -173,11 +176,10 @@ def set_trackers(config: Conversion) -> None:
 
 def set_precision(config: Conversion, bfloat16: list[str], float16: list[str], otherwise: str) -> None:
     """The lists hold the tool's flags that ask for each."""
-    half = [key for key in float16 if config.is_on(key)]
-    if half and "precision" not in config.overrides:
-        config.differs(half[0], "becomes bfloat16, as float16 is not offered")
+    half = any(map(config.is_on, float16))
     asked = half or any(map(config.is_on, bfloat16))
-    config.set("precision", "bfloat16" if asked else otherwise, *bfloat16, *float16)
+    remark = "bfloat16, the 16-bit format here" if half else ""
+    config.set("precision", "bfloat16" if asked else otherwise, *bfloat16, *float16, remark=remark)
 
 
 def set_dropout(config: Conversion, disabled: bool, *keys: str) -> None:
@@ -187,17 +189,16 @@ def set_dropout(config: Conversion, disabled: bool, *keys: str) -> None:
         config.set("lora.dropout", 0.0, *origins, remark="this trainer turns LoRA's dropout off with the model's")
 
 
-def set_targets(config: Conversion, key: str) -> None:
-    names = as_list(config[key])
-    if names in (["all"], ["all-linear"]):
-        config.set("lora.target_modules", "auto", key)
-    elif len(names) == 1 and not re.fullmatch(r"[\w.]+", str(names[0])):
-        config.set("lora.target_modules", names[0], key)  # a regular expression
-    elif names:
-        config.set("lora.target_modules", names, key)
-    else:
+def set_targets(config: Conversion, names: list[Any], *keys: str) -> None:
+    """`names` are the modules and the experts' parameters that PEFT is given. It adapts experts at the full rank."""
+    if not names:
         remark = "PEFT's choice for Llama, Mistral, Qwen and Gemma; for another family, name the layers"
-        config.set("lora.target_modules", list(PEFT_DEFAULT_TARGETS), key, remark=remark)
+        config.set("lora.target_modules", list(PEFT_DEFAULT_TARGETS), *keys, remark=remark)
+    else:
+        is_one_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", str(names[0]))
+        config.set("lora.target_modules", names[0] if is_one_pattern else names, *keys)
+    if (rank := config.result("lora.rank")) is not None:
+        config.set("lora.expert_rank", rank, remark="the same rank on any experts that are targets")
 
 
 def fold_rslora(config: Conversion, key: str) -> None:
@@ -213,22 +214,48 @@ def fold_rslora(config: Conversion, key: str) -> None:
 
 def set_length(config: Conversion, key: str) -> None:
     """The tools limit a prompt with one answer, and a row holds it with both. So make room for the worst case."""
-    length = config.count(key) or LONGEST_ROW
+    length = config.count(key)
     config.set("dataset.max_length", length, key)
-    if not {"shape", "context"} & set(config.overrides):
+    if length and not {"shape", "context"} & set(config.overrides):
         answers = 2 if config.result("type") in ("dpo", "reward") else 1
         tokens = answers * length
-        remark = f"room for {answers} x {key}"
-        config.set("shape", [1, min(_round_up(tokens, ROW_MULTIPLE), LONGEST_ROW)], remark=remark)
+        remark = f"room for {answers} sequence(s) of that length"
+        config.set("shape", [1, min(_round_up(tokens, ROW_MULTIPLE), LONGEST_ROW)], key, remark=remark)
         if tokens > LONGEST_ROW:
-            config.set("context", _round_up(tokens, LONGEST_ROW), remark=remark)
+            config.set("context", _round_up(tokens, LONGEST_ROW), key, remark=remark)
 
 
-def note_packing(config: Conversion, key: str) -> None:
-    if config.is_on(key) and "train.batch_size" not in config.overrides:
-        how = "made a step that many full rows, and train.batch_size counts examples: raise it for steps as large"
-        config.differs(key, how)
-    config.leave_out("rows are always packed", key)
+def set_packed_batch(config: Conversion, *keys: str) -> None:
+    """With packing, the tools count an SFT step in full rows, each of the longest length."""
+    size, length = lookup(config.job, "train.batch_size"), lookup(config.job, "dataset.max_length")
+    is_replaced = not {"train.batch_size", "train.batch_tokens"}.isdisjoint(config.overrides)
+    if any(map(config.is_on, keys)) and config.result("type") == "sft" and length and not is_replaced:
+        theirs, rows = config.origins["train.batch_size"], config.remarks.pop("train.batch_size")
+        config.unset("train.batch_size", "")
+        config.left_out = {key: reason for key, reason in config.left_out.items() if key not in theirs}
+        config.set("train.batch_tokens", size * length, *keys, *theirs, remark=f"rows of {length} tokens: {rows}")
+    config.leave_out("rows are always packed", *keys)
+
+
+def keep_the_tools_defaults(config: Conversion) -> None:
+    """They guess no column, leave plain strings raw unless told, hold out an exact share, and train no token rows."""
+    config.set("dataset.literal", True)
+    for name in ADAPTER_LAYOUT if config.result("adapter") else ():
+        config.unset(f"lora.{name}", "the adapter's own layout holds")
+    if isinstance(config.result("dataset.eval"), float):
+        config.set("dataset.exact_split", True)
+    if "lora.trainable_tokens" not in config.origins and lookup(config.job, "dataset.chat_template") in NAMED_TEMPLATES:
+        config.set("lora.trainable_tokens", [])
+
+
+def use_own_template(config: Conversion, key: str, name: str) -> None:
+    """The tools keep a copy of each family's template. For a model of that family, it is the model's own."""
+    family, version = _TEMPLATE_FAMILY.match(name).groups(default="")  # type: ignore[union-attr]
+    pattern = family + (f"[-_]?v?{version.replace('_', '[._]')}(?![.]?\\d)" if version else "")
+    if "nothink" in name or not family or not re.search(pattern, str(config.result("model")).lower()):
+        why = f"{name} is not built in. If it is this model's own template, add dataset.chat_template=model"
+        config.refuse(key, f"{why}; otherwise give a Jinja file there", unless="dataset.chat_template")
+    config.settled.add(key)
 
 
 def objective(config: Conversion) -> Objective:
@@ -252,7 +279,6 @@ def add_sft_term(config: Conversion, key: str) -> None:
         weights = as_list(config.result("loss.loss_weights")) or [1.0] * len(named)
         config.set("loss.type", [*named, "sft"], *config.origins.get("loss.type", ()), key)
         config.set("loss.loss_weights", [*weights, weight], *config.origins.get("loss.loss_weights", ()), key)
-        config.differs(key, "weighs an SFT term that is one mean over the step's tokens here")
 
 
 def drop_idle_loss_options(config: Conversion) -> None:
@@ -264,7 +290,15 @@ def drop_idle_loss_options(config: Conversion) -> None:
 
 
 # For a tool whose config holds TrainingArguments as they are.
-LAST_STEPS = (set_schedule, set_intervals, keep_nulls, check_checkpoints, set_trackers, drop_idle_loss_options)
+LAST_STEPS = (
+    keep_the_tools_defaults,
+    set_schedule,
+    set_intervals,
+    keep_nulls,
+    check_checkpoints,
+    set_trackers,
+    drop_idle_loss_options,
+)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Configs for TRL's command line, with the defaults of TRL 1.20 and the keys of older releases too."""
 
 from neuron_po.job.documents import Document
-from neuron_po.job.importers import datasets, trainer
+from neuron_po.job.importers import datasets, trainer, trl_online
 from neuron_po.job.importers.conversion import Conversion, Tool, apply_tables, same_names
 from neuron_po.job.importers.datasets import DataSet
 
@@ -14,7 +14,13 @@ _TRAINERS = {
     "sft": ("sft", 2e-5),
     "orpo": ("dpo", 1e-6),
     "cpo": ("dpo", 1e-6),
+    "grpo": ("grpo", 1e-6),
+    "rloo": ("grpo", 1e-6),
+    "online_dpo": ("dpo", 5e-7),
 }
+# role: the column that TRL reads it from
+_COLUMNS = {role: role for role in ("prompt", "chosen", "rejected", "messages", "label", "margin", "tools")}
+_COLUMNS["response"] = "completion"
 _SMOOTHED_ONLY_HERE = "sigmoid"
 _SMOOTHED_BY_BOTH = {"robust", "exo_pair", "aot", "aot_unpaired", "udpo", "cpo", "simpo"}
 
@@ -30,6 +36,7 @@ RENAMED = {
     **same_names("loss", "desirable_weight undesirable_weight center_rewards_coefficient"),
     **same_names("dataset", "max_prompt_length max_completion_length"),
     "dataset_num_proc": "dataset.num_proc",
+    "chat_template_kwargs": "dataset.chat_template_kwargs",
     "activation_checkpointing": "train.gradient_checkpointing",
     **same_names("train", "gradient_checkpointing generate_during_eval"),
 }
@@ -44,28 +51,22 @@ DEFAULTS = {
     "bnb_4bit_quant_type": "nf4",
     "max_length": 1024,
     "truncation_mode": "keep_start",
-    "completion_only_loss": True,
     "dataset_train_split": "train",
     "dataset_test_split": "test",
     "datasets.*.split": "train",
+    **trl_online.DEFAULTS,
 }
 UNSUPPORTED = [
     *trainer.UNSUPPORTED,
-    ("lora_target_parameters", trainer.LORA_ONLY),
-    ("lora_modules_to_save", trainer.WHOLE_LAYERS),
-    ("completion_only_loss", trainer.ANSWERS_ONLY),
+    *trl_online.UNSUPPORTED,
     ("bnb_4bit_quant_type", trainer.NF4_ONLY),
     ("chat_template", "is not supported: save it as a file, and give that as chat_template_path"),
-    ("model_init_kwargs.* dataset_kwargs.* datasets.*.data_dir datasets.*.fraction", trainer.NOT_SUPPORTED),
+    ("model_init_kwargs.* dataset_kwargs.* datasets.*.data_dir", trainer.NOT_SUPPORTED),
     ("reference_free alpha", trainer.NOT_SUPPORTED),
-    ("reward_funcs reward_model_name_or_path num_generations", "is not supported: it belongs to an online trainer"),
-]
-APPROXIMATED = [
-    ("eos_token", "is not set: an answer ends as the chat template ends a turn, or else in EOS"),
-    ("datasets.*.columns", "hides no column here; `plan` lists those that are read"),
 ]
 IGNORED = [
     *trainer.IGNORED,
+    *trl_online.IGNORED,
     (
         """accelerate_config num_machines machine_rank main_process_* env streaming dataset_streaming eval_packing
         packing_strategy ignore_bias_buffers use_bnb_nested_quant bnb_4bit_quant_storage use_logits_to_keep""",
@@ -75,7 +76,7 @@ IGNORED = [
     ("pad_token padding_value label_pad_token_id", "padding is never scored"),
     ("shuffle_dataset", "train.shuffle decides the order"),
     ("use_peft", "every run trains a LoRA"),
-    ("assistant_only_loss", "always on"),
+    ("assistant_only_loss completion_only_loss", "only the assistant's turns are scored"),
     ("dataset_name dataset_config dataset_t*_split test_split_size dataset_text_field truncation_mode", trainer.IDLE),
 ]
 
@@ -85,10 +86,10 @@ def recognises(config: Document) -> bool:
 
 
 def _trainer(config: Conversion) -> None:
-    name = config.text("type").lower()
+    name = trl_online.trainer_name(config)
     if name not in _TRAINERS:
         problem = f"{name} is not supported" if name else "is missing, as a TRL config does not name its trainer"
-        config.refuse("type", f"{problem}: add type=dpo, or kto, reward, sft, orpo or cpo")
+        config.refuse("type", f"{problem}: add type=dpo, or {', '.join(list(_TRAINERS)[1:])}")
         return
     kind, learning_rate = _TRAINERS[name]
     config.set("type", kind, "type")
@@ -113,8 +114,6 @@ def drop_unread_smoothing(config: Conversion) -> None:
         return
     if _SMOOTHED_BY_BOTH.isdisjoint(named):
         config.unset("loss.label_smoothing", "TRL's sigmoid loss does not read it")
-        if "loss.label_smoothing" not in config.overrides:
-            config.differs(keys[0], "is left out, as TRL's sigmoid loss does not read it; loss.label_smoothing would")
     else:
         config.refuse(keys[0], "would smooth sigmoid too, which it does not in TRL", unless="loss.label_smoothing")
 
@@ -130,12 +129,13 @@ def _drop_idle_suboptions(config: Conversion) -> None:
 def _model(config: Conversion) -> None:
     if not config.is_on("use_peft"):
         config.refuse("use_peft", "is off, and full fine-tuning is not supported: add use_peft=true to train a LoRA")
-    trainer.set_targets(config, "lora_target_modules")
+    keys = "lora_target_modules", "lora_target_parameters"
+    trainer.set_targets(config, [name for key in keys for name in trainer.as_list(config[key])], *keys)
     trainer.fold_rslora(config, "use_rslora")
     if config.result("type") == "reward" and trainer.as_list(config["lora_modules_to_save"]) == ["score"]:
         config.leave_out("a reward model's head always trains", "lora_modules_to_save")
-    # SFTTrainer has no such key, and leaves dropout on.
-    disabled = config.is_on("disable_dropout") if config.has("disable_dropout") else config.result("type") != "sft"
+    by_default = config.result("type") not in ("sft", "grpo")
+    disabled = config.is_on("disable_dropout") if config.has("disable_dropout") else by_default
     trainer.set_dropout(config, disabled, "disable_dropout")
 
     config.leave_out(trainer.SPEED, *(f"model_init_kwargs.{key}" for key in ("attn_implementation", "use_cache")))
@@ -148,7 +148,7 @@ def _model(config: Conversion) -> None:
 
 def _steps(config: Conversion) -> None:
     trainer.set_batch_size(config, "per_device_train_batch_size", "gradient_accumulation_steps")
-    trainer.note_packing(config, "packing")
+    trainer.set_packed_batch(config, "packing")
     trainer.check_optimizer(config, "optim")
     trainer.add_sft_term(config, "rpo_alpha")
     order = config.text("train_sampling_strategy") or ("sequential" if config.result("type") == "kto" else "random")
@@ -161,8 +161,17 @@ def _data(config: Conversion) -> None:
     if config.is_on(trainer.evaluation_key(config)):
         splits["dataset.eval"] = "dataset_test_split"
 
+    text = config.text("dataset_text_field")
+    layout = DataSet([], {"text": text} if text not in ("", "text") else {}, also_reads=("tools",))
+    datasets.set_layout(config, "dataset_text_field", [layout])
+
     if items := config.open_list("datasets"):
-        datasets.set_sources(config, "dataset.train", [_mixed_in(config, item) for item in items], "datasets")
+        mixed = [_mixed_in(config, item) for item in items]
+        if fractions := [key for item in items if config.has(key := f"{item}.fraction")]:
+            config.settled.update(fractions[1:])
+            weights = [config[f"{item}.fraction"] for item in items]
+            datasets.set_weights(config, fractions[0], mixed, weights, "first_exhausted")
+        datasets.set_sources(config, "dataset.train", mixed, "datasets")
         datasets.set_held_out_share(config, "test_split_size")
     elif config.has("dataset_name"):
         path, name = map(config.text, named)
@@ -170,16 +179,17 @@ def _data(config: Conversion) -> None:
             found = datasets.sources(config, split, path, name=name, split=config.text(split))
             datasets.set_sources(config, ours, [DataSet(found)], *named, split)
 
-    text = config.text("dataset_text_field")
-    layout = DataSet([], {"text": text} if text not in ("", "text") else {}, also_reads=("tools",))
-    datasets.set_layout(config, "dataset_text_field", [layout])
-
 
 def _mixed_in(config: Conversion, item: str) -> DataSet:
     keys = [f"{item}.{name}" for name in ("path", "data_files", "name", "split")]
     config.settled.update(keys)
     path, files, name, split = (config[key] for key in keys)
-    return DataSet(datasets.sources(config, item, str(path or ""), files, name=name, split=split))
+    found = datasets.sources(config, item, str(path or ""), files, name=name, split=split)
+    kept = trainer.as_list(config[f"{item}.columns"])
+    config.settled.add(f"{item}.columns")
+    text = config.text("dataset_text_field") or "text"
+    hidden = {role: None for role, column in (_COLUMNS | {"text": text}).items() if kept and column not in kept}
+    return DataSet([source | {"columns": hidden} if hidden else source for source in found])
 
 
 def _tokens(config: Conversion) -> None:
@@ -189,15 +199,22 @@ def _tokens(config: Conversion) -> None:
     elif template:
         why = "names a tokenizer; give a Jinja file, or a template as dataset.chat_template=chatml"
         config.refuse("chat_template_path", why, unless="dataset.chat_template")
+    if config.has("eos_token"):
+        config.set("dataset.special_tokens.eos_token", config["eos_token"], "eos_token")
     if config.result("type") == "sft" and not config.is_on("assistant_only_loss"):
-        config.differs("assistant_only_loss", "is always on: in a conversation, TRL would score the other turns too")
+        scores_all = config.has("completion_only_loss") and not config.is_on("completion_only_loss")
+        keys = "assistant_only_loss", "completion_only_loss"
+        config.set("dataset.score_prompts", "always" if scores_all else "conversations", *keys)
+    if trl_online.is_online(config):
+        return
 
     key = "max_seq_length" if config.has("max_seq_length") else "max_length"
     if config.given.get(key, 0) is None:
-        config.given[key] = trainer.LONGEST_ROW
-        config.differs(key, f"is null, and a job needs a limit: it is {trainer.LONGEST_ROW} until you raise it")
-    trainer.set_length(config, key)
-    _truncation(config)
+        config.settled.add(key)
+        config.left_out[key] = "null: nothing is cut"
+    else:
+        trainer.set_length(config, key)
+        _truncation(config)
 
 
 def _truncation(config: Conversion) -> None:
@@ -210,8 +227,7 @@ def _truncation(config: Conversion) -> None:
     elif config[key] == "keep_start":
         config.set("dataset.overlong", "cut_end", key)
     else:
-        config.set("dataset.truncation_mode", config[key], key)
-        config.differs(key, "cuts the start of a long prompt here, never of an answer")
+        config.set("dataset.overlong", "refuse", key, remark="it cuts the start of each sequence, which a job cannot")
 
 
 TOOL = Tool(
@@ -220,14 +236,15 @@ TOOL = Tool(
     renamed=RENAMED,
     defaults=DEFAULTS,
     unsupported=UNSUPPORTED,
-    approximated=APPROXIMATED,
+    replaceable=[("lora_modules_to_save", trainer.LORA_ON_WHOLE_LAYERS)],
     ignored=IGNORED,
     paths={"model_name_or_path": "model"},
     switches=trainer.QUANTIZATIONS,
-    sections=("model_init_kwargs", "dataset_kwargs"),
+    sections=("model_init_kwargs", "dataset_kwargs", "generation_kwargs"),
     claims=lambda key, value: key == "type",
     steps=(
-        *(apply_tables, _trainer, _model, _steps, _data, _tokens, drop_unread_smoothing, _drop_idle_suboptions),
+        *(apply_tables, _trainer, _model, _data, _tokens, _steps, trl_online.convert),
+        *(drop_unread_smoothing, _drop_idle_suboptions),
         *trainer.LAST_STEPS,
     ),
 )
