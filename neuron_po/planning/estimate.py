@@ -160,7 +160,7 @@ def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
     if job.reference:
         model = job.reference.model or job.model
         setup.reference = with_packing_mode(
-            ModelSpec(model, load_config(model), None, None, None, False, job.quantization)
+            ModelSpec(model, load_config(model), None, None, None, False, job.quantization, job.ignore_files)
         )
     limits = LengthLimits.of(job, MAX_BATCH_TOKENS, setup.model_spec.longest_sequence, setup.format.kind)
     # Sampled answers need not fit a batch together.

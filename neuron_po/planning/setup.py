@@ -153,7 +153,7 @@ def describe_model(job: Job, today: str, renderer: Renderer | None = None) -> tu
     renderer = renderer or load_renderer(job, tokenizer_source(job.model, adapter), today)
     renderer = renderer.for_model(job, config)
     reward = job.objective.is_reward_model
-    model_spec = ModelSpec(job.model, config, adapter, job.lora, renderer, reward, job.quantization)
+    model_spec = ModelSpec(job.model, config, adapter, job.lora, renderer, reward, job.quantization, job.ignore_files)
     return renderer, with_packing_mode(model_spec)
 
 
@@ -173,4 +173,4 @@ def _describe_reference(job: Job, renderer: Renderer) -> ModelSpec:
             f"reference: {model} has another vocabulary than {job.model}, so their scores cannot be compared."
         )
     tokens = replace(renderer, added=lacking, trained=lacking)
-    return with_packing_mode(ModelSpec(model, config, adapter, None, tokens, False, job.quantization))
+    return with_packing_mode(ModelSpec(model, config, adapter, None, tokens, False, job.quantization, job.ignore_files))
