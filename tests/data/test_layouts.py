@@ -214,7 +214,7 @@ def test_labels_are_parsed_strictly(job):
     assert neuron_po.plan(job("kto", dataset__train=votes(True, 1, " True", "1", False, 0, "FALSE", "0", 0.0)))[
         "labels"
     ] == {"desirable": 4, "undesirable": 5}
-    for label in ("yes", 2, -1, "", [True]):
+    for label in ("yes", 2, -1, [True]):
         with pytest.raises(Refused, match=r"line 2: column 'label'.*dataset\.labels"):
             neuron_po.plan(job("kto", dataset__train=votes(True, label)))
     listed = job(

@@ -180,6 +180,7 @@ def test_what_is_likely_is_refused_with_a_setting_that_reads_it_and_one_that_ign
         ("sft", {"conversations": CHAT[:1], "chosen": "A", "rejected": "B"}, "u:Q => a:A"),
         ("sft", {"prompt": "Sum up the mail", "mail": PROSE, "output": "A"}, f"u:{PROSE}\n\nSum up the mail => a:A"),
         ("sft", {"prompt": "In French:", "en": PROSE, "output": "A"}, f"u:{PROSE}\n\nIn French: => a:A"),
+        ("sft", {"messages": CHAT, "reasoning_content": "So"}, "u:Q => a:A u:R a:<So>B"),
         ("sft", {"messages": CHAT, "flags": [0, 0, 0, 1]}, "u:Q -a:A u:R => a:B"),
         ("sft", {"messages": [*CHAT[:3], CHAT[3] | {"mask": 0}]}, "u:Q => a:A"),
         ("sft", {"messages": [*CHAT[:3], CHAT[3] | {"review": {"rating": "down"}}]}, "u:Q => a:A"),
@@ -276,6 +277,11 @@ def test_ids_dates_and_notes_are_merely_unused(kind):
     assert read(record, kind).notes.unused == dict.fromkeys(HARMLESS, "")
 
 
+def test_a_second_passage_is_not_lost_behind_the_first():
+    record = PAIR | {"article": PROSE, "options": ["red", "blue"]}
+    assert "merge it into 'article'" in refusal(record, columns={"context": "article"})
+
+
 def test_prose_of_unknown_meaning_gets_advice():
     assert "{context: gist}" in read(PAIR | {"gist": PROSE}).notes.unused["gist"]
 
@@ -349,7 +355,7 @@ def test_of_a_generated_record_only_the_responses_and_scores_are_trained(kind, d
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
-        ({"question": "Q", "answer": 4, "label": 0, "solution": PROSE, "evidence": PROSE}, ("u:Q", "")),
+        ({"question": "Q", "answer": 4, "label": 0, "solution": PROSE, "reasoning": PROSE}, ("u:Q", "")),
         ({"messages": CHAT, "loss_mask": [0, 1]}, ("u:Q a:A u:R", "")),
         ({"prompt": CHAT[:2]}, ("u:Q", "A")),
         ({"prompt": f"{HH} So"}, ("u:Q a:A u:R", "So")),
@@ -359,3 +365,8 @@ def test_of_a_generated_record_only_the_responses_and_scores_are_trained(kind, d
 def test_a_prompt_is_read_whatever_else_its_record_holds(record, expected):
     found, _ = parser("dpo").read_prompt(RawRecord("line 1", record))
     assert (written(found.prompt), found.prefill) == expected
+
+
+def test_a_prompt_does_not_lose_its_passage():
+    with pytest.raises(Refused, match="context: passage"):
+        parser("dpo").read_prompt(RawRecord("line 1", {"question": "Q", "passage": PROSE}))

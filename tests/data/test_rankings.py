@@ -185,7 +185,8 @@ def test_a_generated_row_trains_on_the_prompt_that_it_was_drawn_from(planned):
     assert [prompt.ids for prompt in prompts] == trained and prompts[0].output["topic"] == "trees"
     assert [prompt.hash for prompt in prompts] == made.examples.entries["prompt_hash"].tolist()
     assert prompt_ids(made.job, made.renderer, [user("R")]) == trained[1]
-    written = json.loads(json.dumps([prompt.output | {"responses": ["", "X", "X"]} for prompt in prompts]))
+    answers = {"responses": ["", "X", "X"], "finish_reasons": ["stop"] * 3}
+    written = json.loads(json.dumps([prompt.output | answers for prompt in prompts]))
     each = load_examples(made.job, made.renderer, LengthLimits.of(made.job, 512), written, each_answer=True)
     assert [each[number].prompt.tolist() for number in each.train] == [ids for ids in trained for _ in range(3)]
     assert each.places[:, 0].tolist() == [0, 1, 2] * 2

@@ -80,7 +80,6 @@ class Columns:
     def __init__(self, raw: RawRecord, data: Data) -> None:
         if isinstance(raw.content, BadRecord):
             raise raw.content
-        data = data if isinstance(data, Data) else Data(columns=data)
         self.raw, self.data, self.notes = raw, data, Notes(raw.where, data)
         self.content = {str(name): value for name, value in raw.content.items()}
         self.names = _LITERAL_NAMES if data.literal else NAMES
@@ -92,8 +91,11 @@ class Columns:
         self._repeated = set()
         for name, value in self.content.items():
             key = column_key(name)
-            if value is not None and not self.notes.ignores(key) and self.values.setdefault(key, value) != value:
+            if value is None or self.notes.ignores(key):
+                continue
+            if key in self.values and self.values[key] != value:
                 self._repeated.add(key)
+            self.values.setdefault(key, value)
         self.used: dict[str, str] = {}
         """The column that each role was read from."""
         self.consumed: set[str] = set()
@@ -146,12 +148,15 @@ class Columns:
         spelled = next((given for given in self.content if column_key(given) == column), column)
         return Origin(spelled + dot + path, self.notes, self.raw.from_arrow)
 
+    def take(self, role: str, name: str) -> None:
+        self.used[role] = name
+        self.consumed.add(name)
+
     def read(self, role: str, convert: Callable[[Any, Origin], T], name: str | None = None) -> T:
         name = name or self.find(role)
         if name is None:
             raise self.missing(role)
-        self.used[role] = name
-        self.consumed.add(name)
+        self.take(role, name)
         return self._converted(name, convert, self.origin(name))
 
     def _converted(self, name: str, convert: Callable[[Any, Origin], T], origin: Origin) -> T:
@@ -186,8 +191,7 @@ class Columns:
         name = self.find("messages")
         if name is None:
             raise self.missing("messages")
-        self.used["messages"] = name
-        self.consumed.add(name)
+        self.take("messages", name)
         turns, notes = self._parsed_conversation
         for place, advice in notes.unused.items():
             self.notes.leave_out(place, advice)

@@ -1,6 +1,7 @@
 """Columns that say what of a record is trained: flags, masks, the turn that a vote is for, and reasoning."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from neuron_po.data.formats import meanings
@@ -24,26 +25,30 @@ def _flag_columns(columns: Columns) -> list[tuple[str, str]]:
     found = [(role, name) for role in ("train", "skip") if (name := columns.find(role))]
     for name, value in () if columns.data.literal else columns.values.items():
         role = meanings.plain_flag_role(columns.origin(name).column)
-        if role and role not in columns.mapping and name not in columns.mapping.values() and _are_flags(value):
+        is_free = role and columns.mapping.get(role, "") is not None and name not in columns.mapping.values()
+        if role and is_free and _are_flags(name, value):
             found.append((role, name))
     return [(role, name) for role, name in found if not is_blank(columns.get(name))]
 
 
-def _are_flags(value: Any) -> bool:
-    items = decoded(value)
-    return all(flag_of(item) is not None for item in (items if isinstance(items, list) else [items]))
+def _are_flags(name: str, value: Any) -> bool:
+    if isinstance(items := decoded(value), list):
+        return all(flag_of(item) is not None for item in items)
+    # A record's loss may be a measurement, and a masked record one whose names were removed.
+    is_doubtful = name == "masked" or (name.endswith("loss") and number_of(value) is not None)
+    return flag_of(value) is not None and not is_doubtful
 
 
-def _as_trained(value: Any, role: str) -> bool:
+def _as_flag(value: Any) -> bool:
     if (flag := flag_of(value)) is None:
         raise BadRecord(f"{value!r:.40} is not true, false, 1 or 0")
-    return flag == (role == "train")
+    return flag
 
 
 def is_trained(columns: Columns) -> bool:
     """By the flags for the whole record."""
     flags = [
-        columns.read(role, lambda value, _, role=role: _as_trained(value, role), name)
+        columns.read(role, lambda value, _: _as_flag(value), name) == (role == "train")
         for role, name in _flag_columns(columns)
         if not isinstance(decoded(columns.get(name)), list)
     ]
@@ -55,7 +60,7 @@ def apply_masks(columns: Columns, chat: list[Turn]) -> None:
     for role, name in _flag_columns(columns):
         if not isinstance(items := decoded(columns.get(name)), list):
             continue
-        flags = [None if item is None else _as_trained(item, role) for item in items]
+        flags = [None if item is None else _as_flag(item) == (role == "train") for item in items]
         covered = masked_turns(chat, len(flags))
         origin = columns.origin(name)
         if not covered:
@@ -63,7 +68,7 @@ def apply_masks(columns: Columns, chat: list[Turn]) -> None:
                 problem = f"has {len(flags)} flags, and needs one for each turn, or for each of the assistant's"
                 columns.notes.refuse(origin.column, problem)
             continue
-        columns.read(role, lambda *_: None, name)
+        columns.take(role, name)
         scores_others = False in flags  # A mask of ones leaves everything as it is.
         for turn, place in covered:
             turn.keys = {key: item for key, item in turn.keys.items() if not name.endswith(f".{column_key(key)}")}
@@ -126,19 +131,16 @@ def _marked_turn(columns: Columns, chat: list[Turn]) -> int | None:
     if len(answers) < 2 and chat[-1].role == ASSISTANT:
         return None
     spare = [(name, value) for name, value in columns.spare_values() if not meanings.says(name, _OTHER_TURNS)]
-    pointers = {
-        name: place
-        for name, value in spare
-        if (place := _turn_called(value, chat)) is not None
-        and (meanings.says(name, _TURNS) or (number_of(value) is None and meanings.name_words(name) != ("id",)))
-    }
+    pointers = {name: place for name, value in spare if (place := _pointed_turn(name, value, chat)) is not None}
     if len(set(pointers.values())) > 1:
         raise columns.ambiguous([{"rated_turn": name} for name in pointers])
     for name, place in pointers.items():
-        return columns.read("rated_turn", lambda *_, place=place: place, column_key(name))
+        columns.take("rated_turn", column_key(name))
+        return place
     # Gradio's log of likes counts from 0.
     if "flag" in columns.header and (place := _turn_at(number_of(columns.get("index")), chat)) is not None:
-        return columns.read("rated_turn", lambda *_: place, "index")
+        columns.take("rated_turn", "index")
+        return place
     voted = {place: key for place in answers for key, value in chat[place].keys.items() if _is_vote(str(key), value)}
     if len(voted) == 1:
         return next(iter(voted))
@@ -152,6 +154,15 @@ def _marked_turn(columns: Columns, chat: list[Turn]) -> int | None:
         elif meanings.name_words(name) in _TURN_IDS and any(_is_own_id(str(key)) for key in chat[-1].keys):
             columns.notes.refuse(name, "is the id of no assistant turn, so the vote may be for another answer")
     return None
+
+
+def _pointed_turn(name: str, value: Any, chat: list[Turn]) -> int | None:
+    """A number or a text may be a turn's by chance, so the column's name must say so too."""
+    place = _turn_called(value, chat)
+    if place is None or meanings.is_version(name):
+        return None
+    is_unmistakable = number_of(value) is None and value != chat[place].text and meanings.name_words(name) != ("id",)
+    return place if is_unmistakable or meanings.says(name, _TURNS) else None
 
 
 def _is_vote(key: str, value: Any) -> bool:
@@ -177,11 +188,9 @@ def _require_last(columns: Columns, name: str, number: float | None, chat: list[
 
 def read_label(columns: Columns) -> bool:
     data = columns.data
-    name = columns.find("label") or _vote_column(columns)
-    if name:
-        return columns.read(
-            "label", lambda value, _: as_label(_own_vote(value, name), data.labels, not data.literal), name
-        )
+    if name := columns.find("label") or _vote_column(columns):
+        vote = _own_vote(columns.get(name), name)
+        return columns.read("label", lambda *_: as_label(vote, data.labels, takes_thumbs=not data.literal), name)
     score = columns.find("score")
     if score and number_of(columns.get(score)) is not None and not data.labels:
         raise columns.missing("label", f"To make labels of {score!r}, set dataset.threshold to the lowest good score")
@@ -241,27 +250,25 @@ def refuse_marked_turns(columns: Columns, turns: list[Turn], is_imitated: bool) 
 
 
 def add_reasoning(columns: Columns, record: Record) -> None:
-    """To the first turn of each answer. A text is the first answer's, and a list has one for each."""
+    """To the last turn of each answer. A text is the first answer's, and a list has one for each."""
     answers = record.answers
-    for role in ("reasoning", "rejected_reasoning"):
+    for role, own_place in (("reasoning", 0), ("rejected_reasoning", 1)):
         name = columns.find(role)
         if name is None or is_blank(value := columns.get(name)):
             continue
-        is_listed = isinstance(value, list) and len(answers) > 1
-        if answers[1:] and role not in columns.mapped and not is_listed:
-            continue  # Nothing says whose it is.
-        texts = columns.read(role, lambda given, origin, is_listed=is_listed: _texts(given, origin, is_listed))
-        first = int(role == "rejected_reasoning")
-        if is_listed and len(texts) <= max(answer.place for answer in answers):
-            raise BadRecord("needs one text for each answer", name)
+        is_listed = isinstance(value, list) and "responses" in columns.used
+        is_clear = (is_listed or len(answers) == 1) and all(len(answer.content) == 1 for answer in answers)
+        if not is_clear and role not in columns.mapped:
+            continue
+        texts = columns.read(role, partial(_texts, is_listed=is_listed))
+        by_place = dict(enumerate(texts)) if is_listed else {own_place: texts[0]}
         for answer in answers:
-            text = texts[answer.place] if is_listed else texts[0] if answer.place == first else ""
-            turn = answer.content[0]
-            if text and text not in turn.text and text != turn.reasoning:
-                if turn.reasoning or record.prefill or len(answer.content) > 1:
-                    problem = "needs an answer of one turn, with no prefill and no other reasoning"
-                    columns.notes.refuse(name, problem)
-                answer.content[0] = replace(turn, reasoning=text, reasoning_key="reasoning_content")
+            text, turn = by_place.get(answer.place), answer.content[-1]
+            if not text or text == turn.reasoning or (text in turn.text and "</think>" in turn.text):
+                continue
+            if turn.reasoning or record.prefill:
+                columns.notes.refuse(name, "cannot go before an answer that has a prefill or other reasoning")
+            answer.content[-1] = replace(turn, reasoning=text, reasoning_key="reasoning_content")
 
 
 def _texts(value: Any, origin: Origin, is_listed: bool) -> list[str]:
@@ -279,7 +286,7 @@ def mark_unfinished(columns: Columns, answers: list[Answer]) -> None:
         if isinstance(given, list) or "finish_reason" in columns.mapping:
             raise BadRecord("needs one reason for each answer", name)
         return  # One reason beside several answers does not say whose it is.
-    columns.read("finish_reason", lambda value, _: value, name)
+    columns.take("finish_reason", name)
     cut_off = ("length",) if columns.data.literal else ("length", "max_tokens")
     for answer in answers:
         answer.finished = spelling(reasons[answer.place]) not in cut_off

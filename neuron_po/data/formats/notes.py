@@ -24,7 +24,8 @@ class Notes:
 
     def ignores(self, place: str) -> bool:
         """Whether `dataset.ignore` names it, or what holds it."""
-        return any(f"{column_key(place)}.".startswith(f"{column_key(name)}.") for name in self.data.ignore)
+        ignored = self.data.ignore
+        return bool(ignored) and any(f"{column_key(place)}.".startswith(f"{column_key(name)}.") for name in ignored)
 
     def leave_out(self, place: str, advice: str = "") -> None:
         self.unused[place] = self.unused.get(place) or advice

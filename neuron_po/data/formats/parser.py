@@ -1,6 +1,7 @@
 """From a raw record in any of the named formats to its examples, with all that they leave out."""
 
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from neuron_po.data.formats import marks, records, table, unread
 from neuron_po.data.formats.columns import Columns, column_value
@@ -98,7 +99,7 @@ class RecordParser:
             raise columns.missing("prompt" if "messages" not in columns.mapped else "messages")
         example = chosen.parse(columns)
         record = self._record(columns, example, is_trained=False)
-        unread.refuse_media(columns)
+        unread.review_prompt(columns, record, self._has_prompt(columns, example, record))
         self._require_prompt(columns, example, record)
         return record, columns
 
@@ -160,7 +161,7 @@ class RecordParser:
         return record
 
     def _split_strings(self, columns: Columns, example: RawExample) -> Record:
-        prompt, answers = example.prompt, example.answers
+        prompt, answers = cast(str | None, example.prompt), example.answers
         texts = [answer.content for answer in answers]
         # Whole transcripts beside a prompt column hold the prompt already.
         whole = all(self.transcripts.is_whole(text) and (prompt or "").strip() in text for text in texts)
@@ -325,7 +326,7 @@ def _group(columns: Columns, raw: RawRecord, name: str) -> str:
     if is_blank(value := column_value(raw, name)):
         has = ", ".join(columns.values)
         raise BadRecord(f"is missing or blank, and dataset.split_by names it. The record has: {has}", name)
-    columns.read("split_by", lambda *_: None, column_key(name))
+    columns.take("split_by", column_key(name))
     return spelling(value)
 
 

@@ -30,6 +30,7 @@ class Format:
 
 
 def choose(columns: Columns, takes: Takes) -> Format:
+    formats: tuple[Format, ...]
     if takes.answers == 2:
         formats = SEVERAL_ANSWERS
     elif takes.splits_pairs:

@@ -91,6 +91,8 @@ def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
         return as_turns(value, origin)
     if not isinstance(value, str):
         raise BadRecord(f"needs text or turns, not {value!r:.40}; put it in quotes if it is text")
+    if not value.lstrip().startswith(("[", "{")):
+        return checked_text(value)
     data, cell = origin.notes.data, decoded(value)
     if from_table and looks_like_turns(cell):
         return as_turns(cell, origin)
@@ -103,7 +105,7 @@ def as_content(value: Any, origin: Origin, from_table: bool = False) -> Content:
 
 def written_turns(text: str, origin: Origin) -> list[Any]:
     """The turns that a string holds as JSON. An answer such as {"author": "Ann", "text": "Hi"} holds none."""
-    cell = None if origin.notes.data.literal else decoded(text)
+    cell: Any = None if origin.notes.data.literal else decoded(text)
     cell = cell["messages"] if isinstance(cell, dict) and list(cell) == ["messages"] else cell
     items = cell if isinstance(cell, list) else [cell]
     if not all(isinstance(item, dict) for item in items):

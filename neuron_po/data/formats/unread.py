@@ -47,7 +47,12 @@ class _Review:
         return bool(found) and all(any(text in known for known in self.texts) for text in found)
 
     def to_read(self, role: str, name: str) -> str:
+        if taken := self.columns.used.get(role) or self.columns.mapping.get(role):
+            return f"merge it into {taken!r}, which has that role"
         return f"set {self.columns.setting({role: name})}"
+
+    def is_off(self, role: str) -> bool:
+        return self.columns.mapping.get(role, "") is None
 
     def mask(self, name: str, value: Any) -> str | None:
         value = decoded(value)
@@ -59,7 +64,7 @@ class _Review:
         if not fits and (flag_of(value) is None or meanings.says(name, meanings.SOME_TURNS)):
             return "looks like a mask, and only whole turns can be left untrained. Give those `weight: 0`"
         if role := meanings.flag_role(name):
-            problem = None if role in self.columns.mapping else f"To follow it, {self.to_read(role, name)}"
+            problem = None if self.is_off(role) else f"To follow it, {self.to_read(role, name)}"
         else:
             problem = f"If 1 means trained, {self.to_read('train', name)}\nIf it means untrained, "
             problem += self.to_read("skip", name)
@@ -90,8 +95,8 @@ class _Review:
         elif meanings.is_verdict(name):
             disagrees = self._names_another(name, value)
         else:
-            is_verdict = _NOT_FIRST.fullmatch(word) and not meanings.says(name, meanings.ANSWERS)
-            disagrees = bool(is_verdict) and "rejected" in columns.used and not meanings.is_remark(name)
+            is_verdict = bool(_NOT_FIRST.fullmatch(word)) and not meanings.says(name, meanings.ANSWERS)
+            disagrees = is_verdict and "rejected" in columns.used and not meanings.is_remark(name)
         if not disagrees:
             return None
         names = [column_key(answer.column) for answer in answers]
@@ -135,21 +140,19 @@ class _Review:
     def tools(self, name: str, value: Any) -> str | None:
         items = decoded(value)
         first = items[0] if isinstance(items, list) and items else items
-        function = first.get("function") or first if isinstance(first, dict) else None
+        function = (first.get("function") or first) if isinstance(first, dict) else None
         if not isinstance(function, dict) or "name" not in function or self.is_copy(function["name"]):
             return None
         if "arguments" in function:
             return "looks like a tool call. Give the answer as a turn, with this under its `tool_calls`"
-        if function.keys() & {"parameters", "input_schema"} and "tools" not in {
-            *self.columns.mapping,
-            *self.columns.used,
-        }:
+        is_free = "tools" not in self.columns.used and not self.is_off("tools")
+        if is_free and function.keys() & {"parameters", "input_schema"}:
             return f"looks like the tools that the model may call. If it is, {self.to_read('tools', name)}"
         return None
 
     def history(self, name: str, value: Any) -> str | None:
         turns, mapping = decoded(value), self.columns.mapping
-        if not isinstance(turns, list) or not looks_like_turns(turns) or "history" in mapping:
+        if not isinstance(turns, list) or not looks_like_turns(turns) or self.is_off("history"):
             return None
         if column_key(name) in chain(*NAMES["messages"]) and mapping.keys() & {"messages", "response"}:
             return None  # The job chose another reading.
@@ -162,7 +165,7 @@ class _Review:
 
     def prompt(self, name: str, value: Any) -> str | None:
         columns, is_text = self.columns, "text" in self.columns.used
-        if isinstance(value, dict) or looks_like_turns(decoded(value)):
+        if not isinstance(value, str | list) or looks_like_turns(decoded(value)):
             return None
         is_named = meanings.is_passage(name, value)
         if not self.has_prompt:
@@ -175,13 +178,20 @@ class _Review:
             return f"looks like the prompt. If it is, set {columns.setting(roles, without=('text',))}"
         if meanings.is_prefill(name) and isinstance(value, str) and not self.is_copy(value):
             return "looks like the answer's opening. Give the prompt as turns, and end it in an assistant's turn"
-        if not (is_named or self._is_asked_about(name, value)) or self.is_copy(value):
+        return self._part_of_the_prompt(name, value) if is_named else None
+
+    def unnamed_passage(self, name: str, value: Any) -> str | None:
+        return self._part_of_the_prompt(name, value) if self.has_prompt and self._is_asked_about(name, value) else None
+
+    def _part_of_the_prompt(self, name: str, value: Any) -> str | None:
+        if self.is_copy(value):
             return None
+        columns = self.columns
         has_system = not self.record.is_plain and self.record.prompt[0].role in SYSTEM_ROLES
         is_system = meanings.is_system_prompt(name, value)
         role = "system" if is_system and not has_system else "context"
-        is_replaced = meanings.says(name, meanings.QUESTIONS) and not is_system and "prompt" in columns.mapping
-        if is_replaced or ("system" if is_system else role) in columns.mapping:
+        is_replaced = column_key(name) in chain(*NAMES["prompt"][:2]) and "prompt" in columns.mapping
+        if is_replaced or self.is_off("system" if is_system else role):
             return None
         return f"looks like a part of the prompt. If the model should read it, {self.to_read(role, name)}"
 
@@ -201,9 +211,8 @@ class _Review:
             return True
         first = self.record.answers[0].content
         answer = (first if isinstance(first, str) else first[-1].text).lower().split()
-        return len(words) > len(answer) and (
-            len(words) >= LONG_TEXT_WORDS or not _runs(words).isdisjoint(_runs(answer))
-        )
+        is_source = len(words) >= LONG_TEXT_WORDS or not _runs(words).isdisjoint(_runs(answer))
+        return is_source and len(words) > len(answer)
 
     @cached_property
     def question(self) -> str:
@@ -228,46 +237,53 @@ def _runs(words: list[str]) -> set[tuple[str, ...]]:
     return {tuple(bare[start : start + QUOTED_WORDS]) for start in range(len(bare) - QUOTED_WORDS + 1)}
 
 
-_CHECKS: tuple[Callable[[_Review, str, Any], str | None], ...] = (
+Check = Callable[[_Review, str, Any], str | None]
+_PROMPT_CHECKS: tuple[Check, ...] = (_Review.tools, _Review.history, _Review.prompt)
+_ANSWER_CHECKS: tuple[Check, ...] = (
     *(_Review.mask, _Review.weight, _Review.bad_answer, _Review.winner, _Review.reasoning),
-    *(_Review.tools, _Review.history, _Review.prompt),
+    _Review.unnamed_passage,
 )
 
 
 def review(columns: Columns, record: Record, takes: Takes, has_prompt: bool) -> None:
     """`record` has all of its answers. `has_prompt`: more than the words that they open with."""
-    unread = list(columns.unread())
-    if not unread:
-        return
-    one = _Review(columns, record, takes, has_prompt)
-    refuse_media(columns)
-    _refuse_reversed_scores(columns)
+    if unread := list(columns.unread()):
+        one = _Review(columns, record, takes, has_prompt)
+        _refuse_reversed_scores(columns)
+        _refuse(one, (*_PROMPT_CHECKS, *_ANSWER_CHECKS))
+        for name, value in unread:
+            columns.notes.leave_out(name, one.advice(name, value))
+
+
+def review_prompt(columns: Columns, record: Record, has_prompt: bool) -> None:
+    """Any column that is no part of the prompt may be a reward's ground truth."""
+    _refuse(_Review(columns, record, Takes(), has_prompt), _PROMPT_CHECKS)
+
+
+def _refuse(one: _Review, checks: tuple[Check, ...]) -> None:
+    columns = one.columns
     for name, value in () if columns.data.literal else columns.spare_values():
-        if problem := next(filter(None, (check(one, name, value) for check in _CHECKS)), None):
-            columns.notes.refuse(name, problem)
-    for name, value in unread:
-        columns.notes.leave_out(name, one.advice(name, value))
-
-
-def refuse_media(columns: Columns) -> None:
-    for name, value in columns.spare_values():
         if meanings.is_media(name, value):
             columns.notes.refuse(name, ONLY_TEXT, can_skip=True)
+        elif problem := next(filter(None, (check(one, name, value) for check in checks)), None):
+            columns.notes.refuse(name, problem)
 
 
 def _refuse_reversed_scores(columns: Columns) -> None:
     """Numbers beside a pair by which the rejected answer is the better."""
-    for name, value in columns.spare_values(depth=1) if "rejected" in columns.used else ():
-        key, value = column_key(name), decoded(value)
+    for key, given in columns.values.items() if "rejected" in columns.used else ():
+        if key in columns.consumed:
+            continue
+        value = decoded(given)
         if key == "margin":
-            chosen, rejected = number_of(value), 0.0
+            chosen, rejected = number_of(value), number_of(0)
         elif key == "scores" and isinstance(value, list) and len(value) == 2:
             chosen, rejected = map(number_of, value)
-        elif "rejected" in key and meanings.says(name, {"score", "rating", "reward", "rank"}):
+        elif "rejected" in key and meanings.says(key, {"score", "rating", "reward", "rank"}):
             chosen, rejected = number_of(columns.get(key.replace("rejected", "chosen"))), number_of(value)
         else:
             continue
-        sign = -1 if meanings.says(name, {"rank"}) else 1
+        sign = -1 if meanings.says(key, {"rank"}) else 1
         if chosen is not None and rejected is not None and sign * rejected > sign * chosen:
             problem = "says that the rejected answer is the better. If it is, swap the answers"
-            columns.notes.refuse(name, problem, can_skip=True)
+            columns.notes.refuse(columns.origin(key).column, problem, can_skip=True)

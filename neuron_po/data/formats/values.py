@@ -77,6 +77,8 @@ def as_label(value: Any, labels: Labels | None, takes_thumbs: bool = False) -> b
             value = value.number
     elif takes_thumbs and (thumb := thumb_of(value)) is not None:
         return thumb
+    if not spelling(value) and "" not in spellings:
+        raise BadRecord("is blank")
     if spelling(value) not in spellings:
         problem = "is not in dataset.labels" if labels else "is not true, false, 1 or 0"
         remedy = "List it under dataset.labels: {desirable: [...], undesirable: [...]}"

@@ -67,8 +67,8 @@ def _score_names(stem: str, mark: str, column: str) -> tuple[str, ...]:
 
 def _winner(columns: Columns, marks: Marks) -> str:
     """The winner's column, or TIE."""
-    if name := columns.find("winner"):
-        return columns.read("winner", lambda value, _: _named_winner(value, columns, name, marks))
+    if usual := columns.find("winner"):
+        return columns.read("winner", lambda value, origin: _named_winner(value, columns, origin.column, marks), usual)
     is_free = "winner" not in columns.mapping
     if is_free and not columns.data.winners:
         signed = next((name for name in _SIGNED if name in columns.values), None)
@@ -87,7 +87,8 @@ def _winner(columns: Columns, marks: Marks) -> str:
         # Under an unusual name, a number may count from 0 or from 1, or be a flag.
         value = columns.get(name)
         if (columns.data.winners or number_of(value) is None) and (winner := meaning(value, columns, marks)):
-            return columns.read("winner", lambda *_, winner=winner: winner, name)
+            columns.take("winner", name)
+            return winner
     if columns.is_null("winner") or (deciders and not filled):
         raise BadRecord("does not say which answer won", columns.mapping.get("winner") or [*deciders, "winner"][0])
     likely = [*filled, *(name for name, value in columns.spare_values() if meaning(value, columns, marks))]
