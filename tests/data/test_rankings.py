@@ -1,4 +1,4 @@
-"""Rows with several answers, a winner or a weight; groups; and prompts to generate from."""
+"""Records with several answers, a winner or a weight; groups; and prompts to generate from."""
 
 import json
 
@@ -65,19 +65,19 @@ def test_a_winner_column_orders_two_answers_and_a_tie_is_dropped(planned, marks,
 
 
 def test_an_uncertain_direction_is_asked_for(planned):
-    row = Q | {"responses": ["A", "B"], "quality": [1, 2]}
+    record = Q | {"responses": ["A", "B"], "quality": [1, 2]}
     with pytest.raises(Refused, match="scores: quality"):
-        planned([row])
-    assert words(planned([row], columns={"scores": "quality"})) == [["B", "A"]]
-    assert words(planned([row], columns={"ranks": "quality"})) == [["A", "B"]]
-    row = Q | {"response_0": "A", "response_1": "B", "winner": "x"}
+        planned([record])
+    assert words(planned([record], columns={"scores": "quality"})) == [["B", "A"]]
+    assert words(planned([record], columns={"ranks": "quality"})) == [["A", "B"]]
+    record = Q | {"response_0": "A", "response_1": "B", "winner": "x"}
     with pytest.raises(Refused, match=r"dataset\.winners"):
-        planned([row])
-    assert words(planned([row], winners={"x": "response_1", "y": "response_0"})) == [["B", "A"]]
+        planned([record])
+    assert words(planned([record], winners={"x": "response_1", "y": "response_0"})) == [["B", "A"]]
 
 
 @pytest.mark.parametrize(
-    ("row", "path"),
+    ("record", "path"),
     [
         ({"responses": ["B", "A"], "quality": ["1", "5"]}, "quality"),
         ({"responses": ["B", "A", "C"], "quality": [1, 5, None]}, "quality"),
@@ -85,31 +85,31 @@ def test_an_uncertain_direction_is_asked_for(planned):
         ({"responses": [{"text": "B", "by": {"x": 1}}, {"text": "A", "by": {"x": 5}}]}, "responses.by.x"),
     ],
 )
-def test_numbers_anywhere_beside_a_list_are_asked_about_and_the_hint_works(planned, row, path):
+def test_numbers_anywhere_beside_a_list_are_asked_about_and_the_hint_works(planned, record, path):
     with pytest.raises(Refused, match=f"scores: {path}"):
-        planned([Q | row])
-    assert words(planned([Q | row], columns={"scores": path})) == [["A", "B"]]
+        planned([Q | record])
+    assert words(planned([Q | record], columns={"scores": path})) == [["A", "B"]]
 
 
 @pytest.mark.parametrize("column", ["winner", "best", "chosen_idx", "label"])
 def test_a_column_that_picks_from_a_list_is_asked_about_and_the_hint_works(planned, column):
-    rows = [Q | {"responses": ["B", "A"], column: 1}]
+    records = [Q | {"responses": ["B", "A"], column: 1}]
     for columns in ({}, {"winner": column}):
         with pytest.raises(Refused, match=rf"(?s)winner: {column}.*: responses\.0, \w+: responses\.1"):
-            planned(rows, columns=columns)
+            planned(records, columns=columns)
     winners = {0: "responses.0", 1: "responses.1"}
     columns = {} if column == "winner" else {"winner": column}
-    assert words(planned(rows, columns=columns, winners=winners)) == [["A", "B"]]
+    assert words(planned(records, columns=columns, winners=winners)) == [["A", "B"]]
 
 
 @pytest.mark.parametrize(
     ("more", "message"), [({"labels": ["bad", "good"]}, "'labels' may"), ({"finish_reasons": ["stop"] * 2}, "rank")]
 )
 def test_a_list_that_is_judged_in_words_or_not_at_all_is_not_taken_as_ordered(planned, more, message):
-    rows = [Q | {"responses": ["A", "B"]} | more]
+    records = [Q | {"responses": ["A", "B"]} | more]
     with pytest.raises(Refused, match=message):
-        planned(rows)
-    assert words(planned(rows, columns={"responses": "responses"})) == [["A", "B"]]
+        planned(records)
+    assert words(planned(records, columns={"responses": "responses"})) == [["A", "B"]]
 
 
 def test_a_list_of_one_answer_is_dropped(planned):
@@ -145,43 +145,43 @@ def test_a_list_of_two_is_the_same_data_as_a_pair(planned):
 
 
 def test_ties_and_weights_change_the_datas_identity(planned):
-    row = Q | {"responses": ["A", "B", "C"], "scores": [2, 1, 0]}
-    made = [planned([row | change], answers=3).examples for change in ({}, {"scores": [2, 1, 1]}, {"weight": 2})]
+    record = Q | {"responses": ["A", "B", "C"], "scores": [2, 1, 0]}
+    made = [planned([record | change], answers=3).examples for change in ({}, {"scores": [2, 1, 1]}, {"weight": 2})]
     assert len({examples.digests()["dataset.train"] for examples in made}) == 3
     assert [examples.weights.tolist() for examples in made] == [[1], [1], [2]]
 
 
 def test_kto_makes_labels_of_scores_only_at_a_threshold(planned):
-    rows = [Q | {"responses": ["A", "B", "C"], "scores": [3, 5, 4]}]
+    records = [Q | {"responses": ["A", "B", "C"], "scores": [3, 5, 4]}]
     with pytest.raises(Refused, match=r"dataset\.threshold"):
-        planned(rows, "kto")
-    assert planned(rows, "kto", threshold=4).examples.values.tolist() == [0, 1, 1]
+        planned(records, "kto")
+    assert planned(records, "kto", threshold=4).examples.values.tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("prompt", ["Q", [user("Q")]])
 def test_an_answer_that_was_cut_off_has_no_stop_token(planned, prompt):
-    row = {"prompt": prompt, "responses": ["A", "B"], "scores": [0, 1], "finish_reasons": ["length", "stop"]}
-    made = planned([row, row | {"responses": [], "scores": [], "finish_reasons": []}])
+    record = {"prompt": prompt, "responses": ["A", "B"], "scores": [0, 1], "finish_reasons": ["length", "stop"]}
+    made = planned([record, record | {"responses": [], "scores": [], "finish_reasons": []}])
     ((_, finished, unfinished),) = made.texts
     assert finished.startswith("«B<|im_end|>") and unfinished == "«A»"
     assert made.summary["dropped"] == {"no answer to train on": 1}
 
 
 def test_a_group_stays_on_one_side_under_any_template(planned):
-    rows = [{"prompt": str(number), "completion": "A", "user": {"id": number % 10}} for number in range(50)]
+    records = [{"prompt": str(number), "completion": "A", "user": {"id": number % 10}} for number in range(50)]
     held = [
-        planned(rows, "sft", eval=0.2, split_by="user.id", chat_template=template).examples.eval.tolist()
+        planned(records, "sft", eval=0.2, split_by="user.id", chat_template=template).examples.eval.tolist()
         for template in ("none", "model")
     ]
     assert held[0] == held[1] and len(held[0]) == 5 * len({number % 10 for number in held[0]}) > 0
 
 
-def test_a_generated_row_trains_on_the_prompt_that_it_was_drawn_from(planned):
+def test_a_generated_record_trains_on_the_prompt_that_it_was_drawn_from(planned):
     asked = {"system": "S", "history": [["H", "I"]], "question": "Q", "context": "C", "topic": "trees"}
-    rows = [asked | {"chosen": "A", "rejected": "B"}, {"question": "R", "chosen": "A", "rejected": "B"}]
-    made = planned(rows)
+    records = [asked | {"chosen": "A", "rejected": "B"}, {"question": "R", "chosen": "A", "rejected": "B"}]
+    made = planned(records)
     trained = [made.examples[number].prompt.tolist() for number in (0, 1)]
-    prompts = list(read_prompts(made.job, made.renderer, rows))
+    prompts = list(read_prompts(made.job, made.renderer, records))
     assert [prompt.ids for prompt in prompts] == trained and prompts[0].output["topic"] == "trees"
     assert [prompt.hash for prompt in prompts] == made.examples.entries["prompt_hash"].tolist()
     assert prompt_ids(made.job, made.renderer, [user("R")]) == trained[1]

@@ -22,18 +22,18 @@ from tests.support import tiny
 from tests.support.data import assistant, examples_of, ids_of, user
 from tests.support.processes import cli
 
-ROWS = [
+RECORDS = [
     {"prompt": 'a, b; c\n"d"', "chosen": "007", "rejected": "None"},
     {"prompt": "when é", "chosen": "2024-01-01", "rejected": ""},
     {"prompt": "sum", "chosen": "1.50", "rejected": "true"},
 ]
-LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 
-def table(rows=ROWS, delimiter=",", header=None):
+def table(records=RECORDS, delimiter=",", header=None):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
-        [header or rows[0], *(row.values() for row in rows)]
+        [header or records[0], *(record.values() for record in records)]
     )
     return text.getvalue()
 
@@ -45,23 +45,23 @@ def write(name, content):
 
 
 SAVED = {
-    "array.json": json.dumps(ROWS, indent=2),
+    "array.json": json.dumps(RECORDS, indent=2),
     "lines.json": LINES,
-    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "windows.JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "keys.jsonl": LINES.replace('"prompt"', '" Prompt"').replace('"chosen"', '"CHOSEN"'),
     "unused.jsonl": "".join(
-        json.dumps(row | {"id": junk}) + "\n" for row, junk in zip(ROWS, (1, "a", [{}]), strict=True)
+        json.dumps(record | {"id": junk}) + "\n" for record, junk in zip(RECORDS, (1, "a", [{}]), strict=True)
     ),
-    "rows.jsonl.gz": gzip.compress(LINES.encode()),
-    "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "records.jsonl.gz": gzip.compress(LINES.encode()),
+    "records.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
     "plain.csv": table(),
     "excel.csv": "\ufeff" + table(delimiter=";").replace("\n", "\r\n"),
     "tabs.tsv": table(delimiter="\t"),
     "titled.csv": "Prompt data,,\n\n" + table(header=[" Prompt ", "CHOSEN", "Rejected"]) + ",,\n\n",
     "hinted.csv": "sep=;\n" + table(delimiter=";"),
-    "unfilled.csv": table(header=[*ROWS[0], "flag"]),
-    "rows.csv.gz": gzip.compress(table().encode()),
+    "unfilled.csv": table(header=[*RECORDS[0], "flag"]),
+    "records.csv.gz": gzip.compress(table().encode()),
 }
 
 
@@ -70,7 +70,7 @@ def expected(zoo):
     def ids(text):
         return zoo.tokenizer("bpe")(text).input_ids
 
-    return [[[*ids(row["prompt"] + row[side]), 2] for side in ("chosen", "rejected")] for row in ROWS]
+    return [[[*ids(record["prompt"] + record[side]), 2] for side in ("chosen", "rejected")] for record in RECORDS]
 
 
 def sequences(job):
@@ -83,8 +83,8 @@ def test_every_way_of_saving_gives_the_same_text(job, expected, name):
 
 
 def test_parquet_folders_globs_lists_saved_sets_and_hub_ids(job, expected, monkeypatch):
-    dataset = Dataset.from_list(ROWS)
-    dataset.to_parquet("rows.parquet")
+    dataset = Dataset.from_list(RECORDS)
+    dataset.to_parquet("records.parquet")
     dataset.save_to_disk("saved")
     DatasetDict(train=dataset.select([0]), other=dataset).save_to_disk("splits")
     first, rest = LINES.split("\n", 1)
@@ -94,7 +94,7 @@ def test_parquet_folders_globs_lists_saved_sets_and_hub_ids(job, expected, monke
     monkeypatch.setattr(datasets, "load_dataset", lambda *names, **options: asked.append((names, options)) or dataset)
     hub = {"path": "owner/set", "name": "small", "split": "train[:3]", "revision": "v1"}
     for source in (
-        "rows.parquet",
+        "records.parquet",
         "saved",
         {"path": "splits", "split": "other"},
         "parts",
@@ -110,19 +110,25 @@ def test_parquet_folders_globs_lists_saved_sets_and_hub_ids(job, expected, monke
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
 def test_turns_in_a_cell_are_turns(job, spell):
-    row = {"prompt": [user("it's")], "chosen": [assistant("a")], "rejected": [assistant("b")]}
-    written = write("turns.csv", table([{key: spell(value) for key, value in row.items()}]))
-    assert ids_of(job(dataset__train=written)) == ids_of(job(dataset__train=[row]))
+    record = {"prompt": [user("it's")], "chosen": [assistant("a")], "rejected": [assistant("b")]}
+    written = write("turns.csv", table([{key: spell(value) for key, value in record.items()}]))
+    assert ids_of(job(dataset__train=written)) == ids_of(job(dataset__train=[record]))
 
 
-BAD_ROWS = {
+BAD_RECORDS = {
     "broken.jsonl": (LINES + '{"prompt": "a", \n' + LINES, "line 4: not valid JSON"),
     "missing.jsonl": (LINES + '\n{"prompt": "a", "chosen": "b"}\n' + LINES, "line 5: column 'rejected': is missing"),
-    "null.json": (json.dumps([*ROWS, ROWS[0] | {"chosen": None}, *ROWS], indent=1), "line 17: column 'chosen'"),
+    "null.json": (
+        json.dumps([*RECORDS, RECORDS[0] | {"chosen": None}, *RECORDS], indent=1),
+        "line 17: column 'chosen'",
+    ),
     "lost.jsonl": (LINES + '{"chosen": "a b", "rejected": "a c"}\n' + LINES, "line 4: column 'prompt': is missing"),
-    "number.jsonl": (LINES + json.dumps(ROWS[0] | {"chosen": 7}) + "\n" + LINES, "line 4: column 'chosen': needs text"),
+    "number.jsonl": (
+        LINES + json.dumps(RECORDS[0] | {"chosen": 7}) + "\n" + LINES,
+        "line 4: column 'chosen': needs text",
+    ),
     "half.jsonl": (
-        LINES + json.dumps(ROWS[0] | {"chosen": "\ud83d"}) + "\n" + LINES,
+        LINES + json.dumps(RECORDS[0] | {"chosen": "\ud83d"}) + "\n" + LINES,
         "line 4: column 'chosen': holds half",
     ),
     "twice.jsonl": (
@@ -136,9 +142,9 @@ BAD_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", BAD_ROWS)
-def test_a_malformed_row_is_refused_by_place_or_skipped_and_counted(job, name):
-    content, message = BAD_ROWS[name]
+@pytest.mark.parametrize("name", BAD_RECORDS)
+def test_a_malformed_record_is_refused_by_place_or_skipped_and_counted(job, name):
+    content, message = BAD_RECORDS[name]
     with pytest.raises(Refused, match=f"{name}, {message}"):
         neuron_po.plan(job(dataset__train=write(name, content)))
     plan = neuron_po.plan(job(dataset__train=name, dataset__on_error="skip"))
@@ -146,7 +152,7 @@ def test_a_malformed_row_is_refused_by_place_or_skipped_and_counted(job, name):
 
 
 BAD_FILES = {
-    "cut.json": (json.dumps(ROWS)[:-1], "ends before its array does"),
+    "cut.json": (json.dumps(RECORDS)[:-1], "ends before its array does"),
     "large.json": (json.dumps([{"prompt": "x" * 3 * MAX_RECORD_CHARACTERS}]), "over 2,000,000 characters"),
     "latin.csv": (table().encode("cp1252"), "not UTF-8"),
     "wide.jsonl": (LINES.encode("utf-16"), "not UTF-8"),
@@ -154,7 +160,7 @@ BAD_FILES = {
     "headless.csv": ("a,b,c\n", "header with a known column"),
     "double.csv": ("prompt,chosen,Chosen\na,b,c\n", "'chosen' twice"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "cannot be read"),
-    "rows.parquet": ("text", "cannot be read"),
+    "records.parquet": ("text", "cannot be read"),
     "sheet.xlsx": ("", "must end in"),
     "empty.jsonl": ("\n", "it has no r"),
 }
@@ -173,7 +179,7 @@ def test_the_command_line_refuses_with_status_2_and_no_traceback(job):
 
 def test_an_array_longer_than_the_window_is_read_whole(job, monkeypatch):
     monkeypatch.setattr("neuron_po.data.sources.text_files.MAX_RECORD_CHARACTERS", 200)
-    assert ids_of(job(dataset__train=write("rows.json", json.dumps(tiny.rows(), indent=1)))) == ids_of(job())
+    assert ids_of(job(dataset__train=write("records.json", json.dumps(tiny.rows(), indent=1)))) == ids_of(job())
 
 
 def test_tokens_are_reused_until_the_data_changes_or_the_store_is_damaged(job):
@@ -202,28 +208,30 @@ VOTES = [{"prompt": "a", "completion": " yes", "label": 0}, {"prompt": "a", "com
         tuple,
         pandas.DataFrame,
         Dataset.from_list,
-        lambda rows: Dataset.from_list(rows).with_format("numpy"),
-        lambda rows: DatasetDict(test=Dataset.from_list(rows[:1]), train=Dataset.from_list(rows)),
+        lambda records: Dataset.from_list(records).with_format("numpy"),
+        lambda records: DatasetDict(test=Dataset.from_list(records[:1]), train=Dataset.from_list(records)),
     ],
 )
 def test_data_from_python_gives_the_files_tokens_also_through_a_snapshot(job, given):
-    rows = [{"prompt": [user(text)], "chosen": [assistant("a")], "rejected": "b"} for text in ("why", "what")]
-    write_snapshot(given(rows), Path("rows"), "dataset.train")
-    assert ids_of(job(), given(rows)) == ids_of(job(), Snapshot(Path("rows"))) == ids_of(job(dataset__train=rows))
+    records = [{"prompt": [user(text)], "chosen": [assistant("a")], "rejected": "b"} for text in ("why", "what")]
+    write_snapshot(given(records), Path("records"), "dataset.train")
+    assert (
+        ids_of(job(), given(records)) == ids_of(job(), Snapshot(Path("records"))) == ids_of(job(dataset__train=records))
+    )
 
 
-@pytest.mark.parametrize("given", [{"prompt": ["a"]}, iter(ROWS), 7])
+@pytest.mark.parametrize("given", [{"prompt": ["a"]}, iter(RECORDS), 7])
 def test_other_objects_are_refused_by_their_type(job, given):
     with pytest.raises(Refused, match=f"a list of dicts, not a {type(given).__name__}"):
         ids_of(job(), given)
 
 
 def test_a_dataset_is_what_iterating_it_yields_whatever_its_fingerprint(job):
-    dataset = Dataset.from_list(ROWS)
+    dataset = Dataset.from_list(RECORDS)
     swapped = dataset.with_transform(lambda batch: batch | {"chosen": batch["rejected"], "rejected": batch["chosen"]})
     assert ids_of(job(), swapped) == ids_of(job(dataset__train=list(swapped))) != ids_of(job(), dataset)
     for word in (" red", " blue"):
-        mapped = dataset.map(lambda row, word=word: {"chosen": word}, new_fingerprint="same")
+        mapped = dataset.map(lambda record, word=word: {"chosen": word}, new_fingerprint="same")
         assert ids_of(job(), mapped) == ids_of(job(dataset__train=list(mapped)))
 
 
@@ -243,8 +251,8 @@ def test_class_labels_are_read_by_their_names(job):
 
 
 @pytest.mark.parametrize("given", [list, pandas.DataFrame, Dataset.from_list])
-def test_an_all_null_row_is_counted_and_keeps_its_number(job, given):
-    examples = examples_of(job(), given([ROWS[0], dict.fromkeys(ROWS[0]), ROWS[1]]))
+def test_an_all_null_record_is_counted_and_keeps_its_number(job, given):
+    examples = examples_of(job(), given([RECORDS[0], dict.fromkeys(RECORDS[0]), RECORDS[1]]))
     assert (examples.rows.tolist(), examples.dropped[0]) == ([0, 2], {"empty": [1]})
 
 

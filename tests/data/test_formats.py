@@ -1,4 +1,4 @@
-"""Each layout gives the ids of its plain equivalent."""
+"""Each format gives the ids of its plain equivalent."""
 
 import json
 
@@ -104,18 +104,18 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_pair_layouts(planned, name):
+def test_pair_formats(planned, name):
     assert planned([PAIRS[name]]).texts == planned([PAIR]).texts
 
 
 def test_a_dotted_path_reaches_into_objects_and_the_rest_is_named(planned):
-    row = {"inputs": {"question": "Q", "hint": "H"}, "outputs": [{"answer": "A"}]}
-    made = planned([row], "sft", columns={"prompt": "inputs.question", "response": "outputs.0.answer"}, literal=True)
+    record = {"inputs": {"question": "Q", "hint": "H"}, "outputs": [{"answer": "A"}]}
+    made = planned([record], "sft", columns={"prompt": "inputs.question", "response": "outputs.0.answer"}, literal=True)
     assert made.texts == [("Q", "«A<|im_end|>»")] and made.unused == {"inputs.hint": 1}
 
 
 @pytest.mark.parametrize(
-    "row",
+    "record",
     [
         {"messages": [*ASKED, GOOD], "label": "TRUE"},
         {"context": ASKED, "answer": GOOD, "is_desirable": 1},
@@ -123,9 +123,9 @@ def test_a_dotted_path_reaches_into_objects_and_the_rest_is_named(planned):
         {"messages": ASKED, "response": "it is red", "label": 1.0},
     ],
 )
-def test_vote_layouts(job, row):
+def test_vote_formats(job, record):
     plain = {"prompt": ASKED, "completion": [GOOD], "label": True}
-    assert ids_of(job("kto", shape=[1, 256], dataset__train=[row])) == ids_of(
+    assert ids_of(job("kto", shape=[1, 256], dataset__train=[record])) == ids_of(
         job("kto", shape=[1, 256], dataset__train=[plain])
     )
 
@@ -153,11 +153,11 @@ def test_transcripts_give_the_tokens_of_their_turns(planned, chat):
 
 
 def test_a_mapped_column_may_hold_a_string_a_turn_or_turns(job):
-    rows = [
+    records = [
         {"Q": asked, "good": "it is red", "bad": [BAD], "prompt": "unused"}
         for asked in ("why", user("why"), [user("why")])
     ]
-    mapped = job(dataset__train=rows, dataset__columns={"prompt": "q", "chosen": "good", "rejected": "bad"})
+    mapped = job(dataset__train=records, dataset__columns={"prompt": "q", "chosen": "good", "rejected": "bad"})
     assert (
         ids_of(mapped)
         == ids_of(job(dataset__train=[{"prompt": [user("why")], "chosen": [GOOD], "rejected": [BAD]}])) * 3
@@ -165,7 +165,7 @@ def test_a_mapped_column_may_hold_a_string_a_turn_or_turns(job):
 
 
 @pytest.mark.parametrize(
-    ("objective", "row", "lines"),
+    ("objective", "record", "lines"),
     [
         (
             "dpo",
@@ -184,13 +184,13 @@ def test_a_mapped_column_may_hold_a_string_a_turn_or_turns(job):
         ),
     ],
 )
-def test_two_readings_are_refused_with_a_working_line_for_each(job, objective, row, lines):
+def test_two_readings_are_refused_with_a_working_line_for_each(job, objective, record, lines):
     with pytest.raises(Refused) as refusal:
-        ids_of(job(objective, dataset__train=[row]))
+        ids_of(job(objective, dataset__train=[record]))
     assert str(refusal.value).splitlines()[1:] == [
         f"  dataset.columns: {json.dumps(line).replace(chr(34), '')}" for line in lines
     ]
-    first, second = (ids_of(job(objective, dataset__train=[row], dataset__columns=line)) for line in lines)
+    first, second = (ids_of(job(objective, dataset__train=[record], dataset__columns=line)) for line in lines)
     assert first and second and first != second
 
 
@@ -226,7 +226,7 @@ def test_labels_are_parsed_strictly(job):
 
 
 @pytest.mark.parametrize(
-    ("objective", "row", "message"),
+    ("objective", "record", "message"),
     [
         ("dpo", {"prompt": "a", "completion": "b", "label": True}, "set type: kto"),
         ("sft", {"prompt": "a", "chosen": "b", "rejected": "c"}, "dataset.columns: {response: chosen}"),
@@ -242,9 +242,9 @@ def test_labels_are_parsed_strictly(job):
         ("reward", {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "0,5"}, "column 'margin'"),
     ],
 )
-def test_a_row_that_cannot_be_read_says_why(job, objective, row, message):
+def test_a_record_that_cannot_be_read_says_why(job, objective, record, message):
     with pytest.raises(Refused) as refusal:
-        ids_of(job(objective, dataset__train=[row]))
+        ids_of(job(objective, dataset__train=[record]))
     assert message in str(refusal.value)
 
 
