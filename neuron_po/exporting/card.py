@@ -9,6 +9,7 @@ from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.exporting.files import BASE_CONFIG, base_is_misread, exported_vocabulary
 from neuron_po.exporting.serving import serving_warnings, vllm_commands
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.describe.versions import loading_needs
 from neuron_po.reports.findings import findings
 from neuron_po.runs.view import RunView
 
@@ -49,6 +50,8 @@ def render(
     }
     if quantized := model_spec.quantization:
         settings["frozen weights"] = quantized.kind
+    if ranks := [target.rank for target in model_spec.targets if target.experts]:
+        settings["LoRA rank of the experts"] = max(ranks)
     vocabulary = exported_vocabulary(model_spec, renderer)
     return _TEMPLATES.get_template("card.md.jinja").render(
         job=job,
@@ -63,7 +66,7 @@ def render(
         settings=settings,
         results={name: latest[name] for name in RESULTS if name in latest},
         auto_class=model_spec.auto_class.__name__,
-        vocabulary=vocabulary if vocabulary > model_spec.stored_vocabulary else None,
+        vocabulary=vocabulary if vocabulary != model_spec.stored_vocabulary else None,
         base_config=BASE_CONFIG if not merged and base_is_misread(model_spec) else None,
         precision=precision,
         rounding=_ROUNDING[quantized.kind] if quantized and not quantized.saved and not merged else None,
@@ -71,5 +74,5 @@ def render(
         pad_ends_answers=renderer.reward_pad_id in renderer.stop_ids,
         commands=vllm_commands(model_spec, merged, precision, "THIS_MODEL", job.model if on_hub else "BASE_MODEL"),
         cautions=serving_warnings(model_spec, merged),
-        trains_head_rows=bool(model_spec.tokens) and len(model_spec.tables) > 1,
+        needs=loading_needs(model_spec),
     )

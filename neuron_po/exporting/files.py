@@ -10,10 +10,9 @@ from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tokenizer_files import write_tokenizer
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import write_json
-from neuron_po.model.describe.config import read_settings, stored_settings
-from neuron_po.model.describe.config_compat import Settings, for_both_versions
+from neuron_po.model.describe.config import CONFIG, local_file, read_settings, stored_settings
+from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions
 from neuron_po.model.describe.model_spec import ModelSpec
-from neuron_po.model.weights.files import CONFIG, local_file
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs.folder import GENERATION_CONFIG
 
@@ -35,7 +34,7 @@ def require_exportable(model_spec: ModelSpec, renderer: Renderer, weights: Weigh
         return
     _processor_files(model_spec)
     for target in model_spec.targets:
-        if others := weights.sharing(f"{target.module}.weight")[1:]:
+        if target.kind == "linear" and (others := weights.sharing(f"{target.module}.weight")[1:]):
             raise Refused(
                 f"packaging: {target.module} shares its weight with {others[0]}, so its LoRA cannot be merged. "
                 "Set packaging=adapter."
@@ -72,6 +71,9 @@ def save_config(model_spec: ModelSpec, renderer: Renderer, weights: Weights, pre
         ids["eos_token_id"] = list(dict.fromkeys([tokenizer.eos_token_id, *_within(listed, vocabulary)]))
     if (getattr(model_spec.config, "bos_token_id", None) or 0) >= vocabulary:
         ids["bos_token_id"] = next(iter(_within(tokenizer.bos_token_id, vocabulary)), None)
+    if len(model_spec.merged_tables) == 2 and weights.sharing(f"{model_spec.head}.weight")[1:]:
+        # The adapter has changed the embedding and the head apart.
+        ids[TIED] = False
     settings |= ids
     text |= ids
     for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):

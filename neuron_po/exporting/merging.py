@@ -13,8 +13,9 @@ from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.exporting.files import exported_vocabulary, save_config, save_tokenizer
 from neuron_po.files import write_json
 from neuron_po.job import Job
-from neuron_po.model.describe.model_spec import REWARD_HEAD, ModelSpec, rows_name
+from neuron_po.model.describe.model_spec import REWARD_HEAD, ModelSpec
 from neuron_po.model.describe.peft_files import STORED_HEADS
+from neuron_po.model.weights.adapted import MergedWeights
 from neuron_po.model.weights.adapter import unflatten
 from neuron_po.model.weights.conversion import Conversion
 from neuron_po.model.weights.files import INDEX, ONE_FILE
@@ -36,7 +37,8 @@ def save_merged(
 def merged_tensors(model_spec: ModelSpec, weights: Weights, flat: Tensor, dtype: torch.dtype) -> Named:
     """The merged model's parameters under the names of the stock model."""
     merge = Merge(model_spec, weights, flat, dtype, model_spec.config.vocab_size)
-    return ((name, merge.tensor(name)) for name in model_spec.parameters if model_spec.holds(name))
+    held = [name for name in model_spec.parameters if model_spec.holds(name) or name in merge.tables]
+    return ((name, merge.tensor(name)) for name in held)
 
 
 def merged_dtype(job: Job, model_spec: ModelSpec, weights: Weights) -> str:
@@ -65,29 +67,16 @@ class Merge:
     ) -> None:
         self.model_spec, self.weights, self.dtype, self.vocabulary = model_spec, weights, dtype, vocabulary
         self.adapter = unflatten(model_spec.trainable(), flat)
-        self.targets = {f"{target.module}.weight": target for target in model_spec.targets}
-        self.quantized = model_spec.quantization.names if model_spec.quantization else frozenset()
-        self.tables = [f"{table}.weight" for table in model_spec.tables]
+        self.merged = MergedWeights(model_spec, weights, self.adapter)
+        self.tables = [f"{table}.weight" for table in model_spec.merged_tables]
 
     def tensor(self, name: str) -> Tensor:
-        model_spec, module = self.model_spec, name.rpartition(".")[0]
-        if name not in self.weights.parameters:
-            return self.weights.tensor(name)
-        if module in (model_spec.embedding, model_spec.head):
-            table = self.weights.read(name, self.dtype, np.arange(self.vocabulary))
-            if name in self.tables and model_spec.tokens:
-                table[model_spec.tokens] = self._rounded(self.adapter[rows_name(module)], name)
-            return table
-        if model_spec.quantization and name in self.quantized:
-            base = model_spec.quantization.dequantized(self.weights, name).to(self.dtype)
-        else:
-            base = self.weights.read(name, self.dtype)
-        if not (target := self.targets.get(name)):
-            return base
-        update = self.adapter[target.b] @ self.adapter[target.a]
-        is_transposed = model_spec.lora and model_spec.lora.fan_in_fan_out
-        merged = base.float().add_(update.t() if is_transposed else update, alpha=target.scaling)
-        return self._rounded(merged, name)
+        model_spec = self.model_spec
+        if self.merged.is_changed(name):
+            return self._rounded(self.merged.tensor(name, self.dtype, self.vocabulary), name)
+        if name.rpartition(".")[0] in (model_spec.embedding, model_spec.head):
+            return self.weights.read(name, self.dtype, np.arange(self.vocabulary))
+        return self.weights.read(name, self.dtype) if name in self.weights.parameters else self.weights.tensor(name)
 
     def _rounded(self, trained: Tensor, name: str) -> Tensor:
         if self.dtype == torch.float32:
@@ -120,7 +109,7 @@ class Merge:
         # A wrapper's other towers only look so: transformers renames them itself.
         if (lacks_prefix and not self.model_spec.tower) or not conversion.stock:
             yield from ((name, self.tensor(name)) for name in conversion.shapes)
-        elif conversion.rearrange and conversion.shapes.keys().isdisjoint({*self.targets, *self.quantized}):
+        elif conversion.rearrange and not any(map(self.merged.is_changed, conversion.shapes)):
             yield from ((name, checkpoint.tensor(name).to(self.dtype)) for name in conversion.stored)
         else:
             merged = {name: self.tensor(name) for name in conversion.shapes}

@@ -1,6 +1,6 @@
 """The vLLM commands that serve an export, and what of an export a server cannot load.
 
-Read against vLLM 0.36 (config/lora.py, config/model.py, lora/utils.py) and AWS's pages on its vllm-neuron plugin.
+Read against vLLM 0.36 (config/lora.py, config/model.py, lora/) and AWS's pages on its vllm-neuron plugin.
 """
 
 import math
@@ -11,9 +11,12 @@ from neuron_po.exporting.files import BASE_CONFIG
 from neuron_po.model.describe.config import stored_settings
 from neuron_po.model.describe.config_compat import lost_before_5, rope_is_misread_before_5
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.weights.adapter import whole_parameters
 
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 """What `--max-lora-rank` takes, from its default up."""
+# It reads one LoRA for all of a layer's experts in these, and one for each expert in any other.
+_VLLM_STACKS_EXPERTS = ("gpt_oss", "qwen3_5_moe_text", "qwen3_vl_moe_text")
 _SERVED_TOKENS, _SERVED_SEQUENCES = 2048, 4
 _USE_MERGED = "Serve the merged model, which `neuron-po export` writes."
 
@@ -68,11 +71,30 @@ def _why_not_in_vllm(model_spec: ModelSpec, merged: bool) -> str | None:
         return None
     if model_spec.tokens:
         return f"vLLM cannot load an adapter with trained token rows; this has {len(model_spec.tokens)}. {_USE_MERGED}"
+    if reason := _layout_not_in_vllm(model_spec):
+        return f"vLLM {reason}. {_USE_MERGED}"
     if (quantized := model_spec.quantization) and not quantized.saved:
         return f"the adapter was trained on {quantized.kind} weights, and scores otherwise on full ones. {_USE_MERGED}"
     if _rank_limit(model_spec) is None:
         rank = _highest_rank(model_spec)
         return f"vLLM cannot load a LoRA of rank {rank}: its limit is {VLLM_RANKS[-1]}. {_USE_MERGED}"
+    return None
+
+
+def _layout_not_in_vllm(model_spec: ModelSpec) -> str | None:
+    if whole := whole_parameters(model_spec):
+        return f"cannot load an adapter that holds whole weights, such as {whole[0]}"
+    if model_spec.table_targets or model_spec.router_targets:
+        return "loads a LoRA on the embedding, the head or a router only for some models"
+    if model_spec.lora and not all(math.isclose(one.scaling, model_spec.lora.scaling) for one in model_spec.targets):
+        return "gives all layers one scaling, and this adapter has several"
+    experts = [target for target in model_spec.targets if target.experts]
+    by_expert = any(target.is_stored_by_expert for target in experts)
+    layers = {target.module.rpartition(".")[0] for target in experts}
+    if len(experts) != len(layers) * (3 if by_expert else 2):
+        return "needs a LoRA on all of an expert's projections"
+    if experts and by_expert == (model_spec.config.model_type in _VLLM_STACKS_EXPERTS):
+        return "expects this model's experts in another form than the adapter has"
     return None
 
 

@@ -8,7 +8,7 @@ from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json, files_under, read_json
 from neuron_po.job import Job
 from neuron_po.model.describe.config import local_file
-from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, adapter_folder, stored_tokens, tokenizer_source
+from neuron_po.model.describe.peft_files import adapter_folder, tokenizer_source, trained_tokens
 from neuron_po.runs import migrate
 from neuron_po.runs.folder import ADAPTER, GENERATION_CONFIG, MERGED, START_TOKENIZER, RunFolder
 from neuron_po.runs.record import RunRecord
@@ -69,7 +69,7 @@ def load(copy: Path, job: Job, record: RunRecord, adapter: Path) -> Renderer:
         return len(load_renderer(_with_template(job, "none"), source, record.kept.date).tokenizer)
 
     added = migrate.added_tokens(record.format_1, record.added_tokens, model_size, len(renderer.tokenizer))
-    trained = sorted(set(stored_tokens(read_json(adapter / ADAPTER_CONFIG))))
+    trained = trained_tokens(adapter)
     stop_ids = dict.fromkeys([*renderer.stop_ids, *_stop_ids(copy)])
     return replace(renderer, added=added, trained=trained, stop_ids=list(stop_ids))
 

@@ -122,8 +122,6 @@ class StoredRun:
             stored = load_file(self.trained.file)
         except SafetensorError as error:
             raise Refused(f"{self.trained.file} is damaged or cut off ({first_line(error)}).") from None
-        if {name: tuple(tensor.shape) for name, tensor in stored.items()} != model_spec.trainable():
-            raise Refused(f"{self.trained.file} does not have the layout that {self.folder.path / JOB} describes.")
         return flatten(model_spec, stored)
 
     def adapter_folder(self) -> Path | None:
