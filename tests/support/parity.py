@@ -147,33 +147,35 @@ def model_spec_of(folder, adapter=None, quantization=None):
 
 def ours(model_spec, ranks=1, checkpointing=False, aux=False, whole=None):
     """With the start adapter, or the flat buffer `whole`. The gradient has the names and shapes of PEFT's files."""
-    kind, weights = model_spec.packing_mode.rows, Weights(model_spec.source)
+    weights = Weights(model_spec.source)
     weights.require(model_spec.stored_shapes())
     whole = start_values(model_spec, weights, 0) if whole is None else whole
+    return on_ranks(ranks, lambda backend: on_rank(model_spec, weights, whole, backend, checkpointing, aux))[0]
+
+
+def on_rank(model_spec, weights, whole, backend, checkpointing=False, aux=False):
+    kind = model_spec.packing_mode.rows
     rows, width = ([[0, 1]], 40) if kind == "trees" else ([[0], [1]], 16)
     (batch,) = build_chain(BatchFormat(len(rows), width, kind=kind, keeps_last_token=aux), PAIRS, rows).batches
     moved = DeviceBatch(torch.from_numpy(batch.tokens), None if kind != "encoder" else torch.from_numpy(batch.prompts))
     copies = Tokens(*moved.tokens).copies.flatten()
 
-    def work(backend):
-        network = Network(model_spec, backend, weights, checkpointing)
-        shard = AdapterShard(network.shard, backend.put)
-        part = shard.part_of(whole).clone().requires_grad_()
-        adapter = unflatten(shard.shapes, part)
-        routing, aux_loss = None, 0.0
-        with network.using(adapter):
-            if aux:
-                with torch.no_grad():
-                    token_values(network, adapter, moved, routing=(counted := Routing(copies)))
-                aux_loss, router_weights = balancing_loss(counted.load.numpy())
-                routing = Routing(copies, torch.from_numpy(router_weights))
-            logps = token_values(network, adapter, moved, routing=routing)[batch.entries.token, 0]
-            scores = torch.zeros(4).index_add(0, torch.from_numpy(batch.entries.slot), logps)
-            (loss := dpo_loss(scores)).backward()
-        gradient = as_stored(model_spec, backend.all_reduce(shard.as_whole(part.grad), "tensor"))
-        return Result(scores.detach(), loss.item(), gradient, aux_loss)
-
-    return on_ranks(ranks, work)[0]
+    network = Network(model_spec, backend, weights, checkpointing)
+    shard = AdapterShard(network.shard, backend.put)
+    part = shard.part_of(whole).clone().requires_grad_()
+    adapter = unflatten(shard.shapes, part)
+    routing, aux_loss = None, 0.0
+    with network.using(adapter):
+        if aux:
+            with torch.no_grad():
+                token_values(network, adapter, moved, routing=(counted := Routing(copies)))
+            aux_loss, router_weights = balancing_loss(counted.load.numpy())
+            routing = Routing(copies, torch.from_numpy(router_weights))
+        logps = token_values(network, adapter, moved, routing=routing)[batch.entries.token, 0]
+        scores = torch.zeros(4).index_add(0, torch.from_numpy(batch.entries.slot), logps)
+        (loss := dpo_loss(scores)).backward()
+    gradient = as_stored(model_spec, backend.all_reduce(shard.as_whole(part.grad), "tensor"))
+    return Result(scores.detach(), loss.item(), gradient, aux_loss)
 
 
 def _examples(job):

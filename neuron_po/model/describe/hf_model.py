@@ -2,8 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -145,3 +146,23 @@ def fix_rope(model: Any) -> None:
             module.rope_type = dict.fromkeys(kinds, "default")
         elif kinds in ("dynamic", "longrope"):
             module.rope_type = "default"
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    """What the module does now, to be called from a function that `replace_forward` is given."""
+    return getattr(module, "replaced_forward", None) or partial(type(module).forward, module)
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """Through a subclass. torch.compile knows an assigned `forward` by its id, and would compile each layer anew."""
+    if not hasattr(module, "replaced_forward"):
+        module.__class__ = _with_replaced_forward(type(module))
+    module.replaced_forward = forward
+
+
+@cache
+def _with_replaced_forward(stock: Any) -> type:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.replaced_forward(*args, **kwargs)
+
+    return type(stock.__name__, (stock,), {"forward": forward})

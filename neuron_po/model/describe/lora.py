@@ -54,7 +54,6 @@ class LoraSize:
     r: int
     lora_alpha: float
     use_rslora: bool = False
-    fan_in_fan_out = False  # SHIM
 
     @property
     def scaling(self) -> float:

@@ -32,9 +32,6 @@ class Quantization:
         """All of it that changes a graph."""
         return {"kind": self.kind, "dtype": str(self.dtype), "layers": digest_json(sorted(self.names))[:12]}
 
-    def dequantized(self, weights: Any, name: str) -> torch.Tensor:  # SHIM
-        return weights.dequantized(name, self)
-
 
 def choose(model: Any, config: Any, asked: str | None) -> Quantization | None:
     """From the job's `quantization` and the model's configuration alone, since the graphs follow from it."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from neuron_po.backends.eager import Backend
 from neuron_po.model.describe.families import family_of
+from neuron_po.model.describe.hf_model import replace_forward
 from neuron_po.model.network.sharding import Shard
 
 
@@ -72,8 +73,8 @@ def connect(block: Any, shard: Shard, backend: Backend) -> None:
     if family_of(shard.model_spec.config).norm_across_heads:
         query_columns = shard.all_heads * shard.head_width
         key_columns = shard.all_kv_heads * shard.copies * shard.head_width
-        attention.q_norm.forward = partial(_norm_across_ranks, attention.q_norm, query_columns, backend)
-        attention.k_norm.forward = partial(_norm_across_ranks, attention.k_norm, key_columns, backend)
+        for norm, columns in ((attention.q_norm, query_columns), (attention.k_norm, key_columns)):
+            replace_forward(norm, partial(_norm_across_ranks, norm, columns, backend))
 
 
 def _norm_across_ranks(norm: Any, columns: int, backend: Backend, hidden: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from neuron_po.model.describe.families import (
     family_of,
     text_config,
 )
+from neuron_po.model.describe.hf_model import forward_of, replace_forward
 from neuron_po.model.describe.mixtures import DOWN, GATE, GATE_UP, UP
 from neuron_po.model.network.dispatch import WithoutSort, buffer_shape, dispatch, one_hot, top_k
 from neuron_po.model.network.layers import Lora
@@ -164,16 +165,16 @@ def install_experts(model: Any, name: str, experts: Experts) -> None:
     """Make a sparse block run `experts`, on fixed shapes, in place of its own."""
     config, block = text_config(model.config), model.get_submodule(name.removesuffix(".experts"))
     if hasattr(block.experts, "is_transposed"):
-        block.experts.forward = experts
-        block.forward = partial(_without_sort, block.forward)
+        replace_forward(block.experts, experts)
+        replace_forward(block, partial(_without_sort, forward_of(block)))
         return
     # transformers 4 routes inside the block's own loop.
     if family_of(config).interleaved_experts:
         router = block.router
-        router.forward = lambda hidden: nn.functional.linear(hidden, router.weight, router.bias)
+        replace_forward(router, lambda hidden: nn.functional.linear(hidden, router.weight, router.bias))
     else:
         router = block.gate
-    block.forward = partial(_route, block, router, experts, experts_per_token(config))
+    replace_forward(block, partial(_route, block, router, experts, experts_per_token(config)))
 
 
 def _stacked(weight: Tensor | Coded, inputs_first: bool, backend: Backend) -> StackedWeight | QuantizedWeight:

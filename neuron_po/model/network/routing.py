@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from neuron_po.model.describe.families import expert_count, experts_per_token
+from neuron_po.model.describe.hf_model import forward_of, replace_forward
 from neuron_po.model.describe.mixtures import routers
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.dispatch import one_hot, top_k
@@ -39,7 +40,7 @@ class Routers:
         for name in routers(model) if model_spec.router_aux_loss_coef is not None else ():
             model.get_submodule(name).register_forward_hook(self._hear)
             sparse_block = model.get_submodule(name.rpartition(".")[0])
-            sparse_block.forward = partial(self._run_block, sparse_block.forward)
+            replace_forward(sparse_block, partial(self._run_block, forward_of(sparse_block)))
 
     def _hear(self, router: Any, inputs: Any, output: Any) -> None:
         if self.routing:

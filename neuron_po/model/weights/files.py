@@ -11,11 +11,9 @@ from torch import Tensor
 from neuron_po import console
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import read_json
-from neuron_po.model.describe import config
 from neuron_po.model.describe.config import local_file
 from neuron_po.model.weights.codes import Coded, Saved4Bit, dequantize_mxfp4
 
-CONFIG = config.CONFIG
 ONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _4BIT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
 _BESIDE_4BIT = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
