@@ -73,6 +73,9 @@ def _identity(policy: Model, ranks: Ranks) -> Identity:
         return ranks.share(model_digests(model.model_spec, model.weights) if model and ranks.leads else None)
 
     identity = settings(policy.setup.job) | (digests(policy) or {})
+    if policy.job.adapter:
+        # An adapter's own layout holds, but a job can add a LoRA on the embedding and the head to it.
+        identity["lora.target_modules"] = [target.module for target in policy.model_spec.table_targets]
     return identity | {"precision": policy.setup.choice.precision, "reference": digests(policy.reference)}
 
 

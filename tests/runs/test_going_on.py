@@ -179,3 +179,10 @@ def test_a_node_that_sees_neither_the_run_nor_the_data_is_sent_the_examples(fini
     Curve.of_run("stopped").assert_close(Curve.of_run("run"))
     (copy,) = Path("second home/examples").iterdir()
     assert contents(copy) == contents("stopped/start_examples")
+
+
+def test_a_lora_added_to_a_start_adapters_head_makes_another_job(job, zoo):
+    made = job(adapter=zoo.adapter(zoo.model()), train__max_steps=1)
+    neuron_po.train(made)
+    with pytest.raises(Refused, match=r"lora.target_modules was \[\], and is now \['lm_head'\]"):
+        neuron_po.train(made, overrides=["lora.target_modules=[auto, lm_head]"])
