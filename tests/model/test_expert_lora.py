@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from neuron_po.errors import Refused
 from neuron_po.model.describe.config import BEFORE_5
-from neuron_po.model.weights.adapter import flatten
+from neuron_po.model.weights.adapter_files import flatten
 from tests.support import any_model, parity
 from tests.support.exports import Opened, assert_same_logits, change_json, change_tensors
 

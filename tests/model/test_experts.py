@@ -5,8 +5,8 @@ import torch
 
 from neuron_po.backends.eager import Backend
 from neuron_po.backends.selection import Choice
-from neuron_po.model.network.dispatch import buffer_shape, top_k
-from neuron_po.model.network.experts import Experts, StackedWeight
+from neuron_po.model.network.mixture.dispatch import buffer_shape, top_k
+from neuron_po.model.network.mixture.experts import Experts, StackedWeight
 from neuron_po.model.probe.operators import lacking_on_neuron
 from tests.support import any_model, named_families, parity
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from neuron_po.errors import Refused
 from neuron_po.model.describe.peft_files import trained_tokens
-from neuron_po.model.weights.adapter import flatten, whole_parameters
+from neuron_po.model.weights.adapter_files import flatten, whole_parameters
 from tests.support import parity
 from tests.support.exports import Opened, assert_same_logits
 

@@ -25,10 +25,11 @@ from neuron_po.model.describe.hf_model import auto_class
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.adapter_shard import AdapterShard
 from neuron_po.model.network.forward import DeviceBatch, token_values
+from neuron_po.model.network.mixture.routing import Routing, balancing_loss
 from neuron_po.model.network.network import Network
-from neuron_po.model.network.routing import Routing, balancing_loss
 from neuron_po.model.probe.probe import with_packing_mode
-from neuron_po.model.weights.adapter import as_stored, start_values, unflatten
+from neuron_po.model.weights.adapter import start_values, unflatten
+from neuron_po.model.weights.adapter_files import as_stored
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import prepare
 

@@ -16,6 +16,7 @@ from neuron_po.model.describe.accounting import require_files_used
 from neuron_po.model.describe.config_compat import TIED
 from neuron_po.model.describe.hf_model import skeleton
 from neuron_po.model.describe.lora import LoraSize, LoraTarget
+from neuron_po.model.describe.lora_choice import LoraSettings, named_tables, new_targets
 from neuron_po.model.describe.mixtures import balancing_coefficient, routed_parts
 from neuron_po.model.describe.packing_mode import PackingMode
 from neuron_po.model.describe.peft_config import peft_layout
@@ -51,7 +52,7 @@ class ModelSpec:
         source: str,
         config: Any,
         adapter: Path | None,
-        settings: lora.LoraSettings | None,
+        settings: LoraSettings | None,
         renderer: Tokens | None,
         reward: bool,
         quantization: str | None = None,
@@ -118,15 +119,15 @@ class ModelSpec:
             setattr(config, TIED, False)
         return bool(unties) or vocabulary != self.stored_vocabulary
 
-    def _choose_targets(self, model: Any, settings: lora.LoraSettings | None) -> list[LoraTarget]:
+    def _choose_targets(self, model: Any, settings: LoraSettings | None) -> list[LoraTarget]:
         if not (start := self.start):
-            return lora.new_targets(model, settings, not self.reward) if settings else []
+            return new_targets(model, settings, not self.reward) if settings else []
         # The tables may have grown since the adapter was made.
         targets = [
             lora.layer_target(model, target.module, target.size) if target.kind in ("embedding", "head") else target
             for target in start.targets
         ]
-        named = lora.table_targets(model, settings, start.size, not self.reward) if settings else []
+        named = named_tables(model, settings, start.size, not self.reward) if settings else []
         return targets + [table for table in named if all(table.module != target.module for target in targets)]
 
     def _require_trainable(self, model: Any) -> None:

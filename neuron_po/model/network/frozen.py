@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from neuron_po.backends.eager import Backend
 from neuron_po.model.describe.mixtures import known_layouts
-from neuron_po.model.network.experts import Experts, install_experts, load_experts
 from neuron_po.model.network.layers import Vocabulary
+from neuron_po.model.network.mixture.experts import Experts, install_experts, load_experts
 from neuron_po.model.network.quantized_layers import QuantizedLinear, QuantizedWeight, read_codes
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.adapted import FrozenWeights

@@ -16,7 +16,7 @@ from neuron_po.model.network.collectives import connect
 from neuron_po.model.network.frozen import FrozenTensors, WeightSource
 from neuron_po.model.network.heads import LanguageHead
 from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Lora, Vocabulary
-from neuron_po.model.network.routing import Routers
+from neuron_po.model.network.mixture.routing import Routers
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.adapted import FrozenWeights
 from neuron_po.model.weights.weights import Weights

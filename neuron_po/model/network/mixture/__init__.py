@@ -1,0 +1,1 @@
+"""A mixture of experts, on shapes that do not depend on the routing."""
