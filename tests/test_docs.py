@@ -8,8 +8,8 @@ from tests.support import tiny
 from tests.support.processes import ROOT
 
 
-def snippets(language, model):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def snippets(language, model, page="README.md"):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return [text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model) for text in found]
 
 
@@ -17,6 +17,12 @@ def test_the_readmes_python_runs(zoo):
     (snippet,), names = snippets("python", zoo.model()), {}
     exec(snippet, names)
     assert names["result"].steps == 4 and names["result"].adapter.is_dir()
+
+
+def test_the_python_page_runs(zoo):
+    names = {}
+    exec("\n".join(snippets("python", zoo.model(), "docs/python.md")), names)
+    assert names["metrics"]["grad_norm"] > 0 and Path("adapter/adapter_config.json").is_file()
 
 
 def test_the_readmes_job_plans(zoo):
