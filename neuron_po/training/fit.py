@@ -2,13 +2,12 @@
 
 import os
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
 from typing import Any
 
 from neuron_po import console
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.distributed.signals import StopRequest, handling
-from neuron_po.exporting.shipping import write_into_run
+from neuron_po.exporting.shipping import complete_packaging
 from neuron_po.files import home, read_json, require_writable
 from neuron_po.job import Job
 from neuron_po.learner.device import Device, open_device
@@ -20,13 +19,12 @@ from neuron_po.reports import terminal
 from neuron_po.reports.trackers import tracking
 from neuron_po.rewards import Reward, open_reward
 from neuron_po.rewards.functions import Bridge
-from neuron_po.runs import checkpoints, exports
+from neuron_po.runs import checkpoints
 from neuron_po.runs.folder import RUN, RunFolder
 from neuron_po.runs.history import History
 from neuron_po.runs.inputs import require_inputs_outside
 from neuron_po.runs.s3.mirror import writable
 from neuron_po.runs.starting import find_start
-from neuron_po.runs.stored import open_run
 from neuron_po.runs.view import INSIGHTS, JOB, TRAINER_STATE
 from neuron_po.training.callbacks import Listener
 from neuron_po.training.identity import Run, check_run
@@ -156,10 +154,7 @@ def _complete_packaging(run: Run, ranks: Ranks) -> None:
     if not os.path.lexists(run.folder.path / JOB):
         with run.folder.writing() as scratch:
             write_job(run.given, run.model.setup.choice.precision, scratch)
-    if lacking := exports.lacking(run.folder, run.given.packaging):
-        stored = open_run(run.folder.path)
-        stored = replace(stored, job=stored.job.model_copy(update={"model": run.given.model}))
-        write_into_run(stored, run.folder, lacking)
+    complete_packaging(run.given, run.folder)
 
 
 def _result(run: Run, ranks: Ranks) -> dict[str, Any]:
