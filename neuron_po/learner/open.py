@@ -138,11 +138,13 @@ class Model:
             columns = source.fitting_columns(self.job) | {role: columns[role] for role in columns.keys() & {"score"}}
         return source.as_data_of(self.job, columns)
 
-    def read(self, source: DataSource, each_answer: bool = False, cache: bool = True) -> Examples:
+    def read(
+        self, source: DataSource, each_answer: bool = False, cache: bool = True, prompts_only: bool = False
+    ) -> Examples:
         """All of a source's examples, in `train`, with the tokens that training would give them."""
         job, limits = self.job_reading(source), self.setup.limits
         return load_examples(
-            job, self.renderer, limits, source.reader, each_answer=each_answer, cache=cache, prompts_only=False
+            job, self.renderer, limits, source.reader, each_answer=each_answer, cache=cache, prompts_only=prompts_only
         )
 
     def prompts(self, source: DataSource) -> Iterator[Prompt]:
