@@ -20,7 +20,8 @@ from benchmarks.common import MIB, MODEL, STEP, run_command, show, tokenizer, tr
 from benchmarks.least import least_flops
 from neuron_po.data.schedule import Schedule
 from neuron_po.learner.launch import claim_process
-from neuron_po.model.weights.adapter import save_tensors, start_values
+from neuron_po.model.weights.adapter import start_values
+from neuron_po.model.weights.adapter_files import save_tensors
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import Setup, prepare
 

@@ -15,8 +15,8 @@ from neuron_po.model.network.decoding import Decoding, PoolKeys, Slots
 from neuron_po.model.network.earlier_rows import KeyValueLayout, RowContext
 from neuron_po.model.network.forward import DeviceBatch, next_logits, through_trees, token_values
 from neuron_po.model.network.heads import HEAD_COLUMNS
+from neuron_po.model.network.mixture.routing import Routing
 from neuron_po.model.network.network import Network
-from neuron_po.model.network.routing import Routing
 from neuron_po.model.weights.adapter import unflatten
 
 # A token's part of its answer's score, and then the head's columns.

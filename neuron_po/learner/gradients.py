@@ -11,7 +11,7 @@ from neuron_po.engine.programs import COLUMNS, SCORE
 from neuron_po.engine.state import AdapterState
 from neuron_po.learner.minibatch import Minibatch, resized
 from neuron_po.learner.passes import Passes, Work
-from neuron_po.model.network.routing import balancing_loss
+from neuron_po.model.network.mixture.routing import balancing_loss
 
 _BY_SOURCE = ("loss", "rewards/accuracies", "accuracy")
 

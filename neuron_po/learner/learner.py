@@ -35,7 +35,7 @@ from neuron_po.learner.passes import Passes
 from neuron_po.learner.process import as_guest
 from neuron_po.learner.sampling import Completer, Completion, answered, as_prompt_records, rollout_of, seed_of
 from neuron_po.learner.scoring import Line
-from neuron_po.model.weights.adapter import save_adapter
+from neuron_po.model.weights.adapter_files import save_adapter
 from neuron_po.objectives.answers import Answers
 from neuron_po.runs.history import averages
 

@@ -13,8 +13,8 @@ from neuron_po.model.network.attention import Blocks, Forest
 from neuron_po.model.network.decoding import Decoding
 from neuron_po.model.network.earlier_rows import RowContext
 from neuron_po.model.network.heads import reward_head
+from neuron_po.model.network.mixture.routing import Routing
 from neuron_po.model.network.network import Network
-from neuron_po.model.network.routing import Routing
 
 
 class DeviceBatch(NamedTuple):
