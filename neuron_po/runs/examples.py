@@ -2,7 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from neuron_po.data.cutting import LengthLimits
 from neuron_po.data.examples import Examples, load_examples
 from neuron_po.data.saved import INDEX, open_examples, source_digest
 from neuron_po.data.sources.sources import Reader, as_reader
+from neuron_po.data.tokenize.renderer import load_renderer
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import NeuronPoError, Refused, first_line
 from neuron_po.files import digest_files, digest_json, home, names_under, replacing
@@ -61,10 +62,17 @@ class Sources:
             self._readers[key] = as_reader(given, key)
         return self._readers[key]
 
-    def examples(self) -> Examples:
+    def examples(self, tokenizer: Path | None = None) -> Examples:
+        """`tokenizer` is a run's own copy, which is used unless the job now has another template."""
         if self.reader(TRAIN) is None:
             raise Refused(f"{TRAIN}: is required")
-        return self.setup.load_examples(self.reader(TRAIN), self.reader(EVAL))
+        setup = self.setup
+        if tokenizer:
+            own = describe_model(setup.job, setup.kept.date, load_renderer(setup.job, str(tokenizer), setup.kept.date))[
+                0
+            ]
+            setup = replace(setup, renderer=own) if own.template == setup.renderer.template else setup
+        return setup.load_examples(self.reader(TRAIN), self.reader(EVAL))
 
     def contents(self, key: str) -> Any:
         """A digest of a part's records and of each source's own keys. For a held-out fraction, that number."""
@@ -91,7 +99,11 @@ def for_training(sources: Sources, start: Start, folder: RunFolder, ranks: Ranks
     if previous is None or not start.has_results:
         return TrainingData(sources.examples(), sources.inputs())
     if previous.format_1:
-        examples = migrate.rebuild_examples(previous.format_1, sources.examples(), start.job.output_dir)
+        # The installed transformers may make another tokenizer of the model's files than the run's did.
+        tokenizer = own_tokenizer.find(folder)
+        is_on_every_node = not ranks.sum([tokenizer is None])[0]
+        read = sources.examples(tokenizer if is_on_every_node else None)
+        examples = migrate.rebuild_examples(previous.format_1, read, start.job.output_dir)
         return TrainingData(examples, sources.inputs())
 
     own, inputs, digest = None, None, None

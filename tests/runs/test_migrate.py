@@ -16,7 +16,9 @@ from tests.runs.helpers import broken, contents
 
 STORED = Path(__file__).parents[1] / "stored"
 RUNS = [
-    *("format-1-ab0a54b/ranked", "format-1-ab0a54b/chats", "format-1-ab0a54b/votes"),
+    # transformers 5 rebuilt this one's tokenizer, and 4.57 would not.
+    pytest.param("format-1-ab0a54b/ranked", marks=pytest.mark.both_stacks),
+    *("format-1-ab0a54b/chats", "format-1-ab0a54b/votes"),
     *("format-1-f96e137/pairs", "format-1-f96e137/votes"),
 ]
 
