@@ -15,7 +15,7 @@ from neuron_po.data.pack.format import BatchFormat
 from neuron_po.model.describe import families
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.attention import mean_keys
-from neuron_po.model.network.dispatch import buffer_shape
+from neuron_po.model.network.mixture.dispatch import buffer_shape
 from neuron_po.model.network.sharding import Shard
 
 # One instruction takes a tile of 128 x 512 numbers, and a matmul's multiplies it with one of 128 x 128.

@@ -10,7 +10,7 @@ from neuron_po.data.pack.format import BatchFormat
 from neuron_po.model.describe.families import mlp_width, norms_per_block
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.network.attention import mean_keys
-from neuron_po.model.network.experts import gathered_weights
+from neuron_po.model.network.mixture.experts import gathered_weights
 from neuron_po.model.network.quantized_layers import weight_bytes
 from neuron_po.model.network.sharding import Shard
 
