@@ -7,16 +7,24 @@ import typer
 
 import neuron_po
 from neuron_po.cli.common import Json, print_text, printed_json
-from neuron_po.commands.evaluate import set_name
+from neuron_po.commands.evaluate import JUDGE_PROMPTS, RETAIN_TOLERANCE, set_name
 from neuron_po.errors import Refused
 from neuron_po.job import Job
-from neuron_po.reports import evaluation
+from neuron_po.reports import leaderboard
 
 app = typer.Typer()
 
-MaxNewTokens = Annotated[int, typer.Option(help="The longest judged answer.")]
-Seed = Annotated[int, typer.Option(help="What the judged answers are drawn from.")]
-BatchSize = Annotated[int, typer.Option(help="Answers that are written at once.")]
+GATE_FAILED = 3
+
+Judge = Annotated[
+    str | None,
+    typer.Option(metavar="REWARD", help="Score the runs' own answers: file.py:name, a reward run or a classifier."),
+]
+Retain = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=SOURCE", help="Text whose loss must not rise; repeat it for more.")
+]
+RetainTolerance = Annotated[float, typer.Option(help="The rise in loss per token that is allowed there.")]
+JudgePrompts = Annotated[int, typer.Option(help="The most prompts of a set that are answered.")]
 
 
 @app.command()
@@ -30,34 +38,47 @@ def report(
 
 @app.command()
 def evaluate(
-    runs: Annotated[list[str], typer.Argument(help="Runs or checkpoints. Overrides may stand among them.")],
+    runs: Annotated[
+        list[str], typer.Argument(help="Runs, checkpoints or adapters, and overrides such as backend=cpu.")
+    ],
     data: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SOURCE", help="A set; repeat it for more. Default: the first run's held-out data."),
     ] = None,
-    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also split each set by this column.")] = None,
-    judge: Annotated[
-        str | None, typer.Option(metavar="REWARD_RUN", help="Score each run's own answers with this reward model.")
+    against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare each run with this one alone.")] = None,
+    retain: Retain = None,
+    retain_tolerance: RetainTolerance = RETAIN_TOLERANCE,
+    fail_unless: Annotated[
+        str | None, typer.Option(metavar="better|not-worse", help="Otherwise exit with status 3.")
     ] = None,
-    judge_prompts: Annotated[int, typer.Option(help="The most prompts of a set that are answered.")] = 200,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also split each set by this column.")] = None,
+    judge: Judge = None,
+    judge_prompts: JudgePrompts = JUDGE_PROMPTS,
     temperature: Annotated[float, typer.Option(help="Of the judged answers. 0 is greedy.")] = 0.0,
-    max_new_tokens: MaxNewTokens = 256,
-    seed: Seed = 0,
-    batch_size: BatchSize = 32,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest judged answer. Default: the run's, or 256.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="What the judged answers are drawn from.")] = 0,
+    batch_size: Annotated[int | None, typer.Option(help="Answers that are sampled at once. Default: 32.")] = None,
     output: Annotated[str, typer.Option(help="The page to write.")] = "evaluation.html",
     as_json: Json = False,
 ) -> None:
-    """Tell whether runs made the model better, with 95% intervals."""
+    """Tell whether runs made the model better, and which one to ship."""
     words = [word for word in runs if "=" in word and not Path(word).is_dir() and "://" not in word.partition("=")[0]]
     overrides = [word for word in words if word.partition("=")[0].partition(".")[0] in Job.model_fields]
     # `--data a=one.jsonl b=two.jsonl` leaves the second among the runs.
-    sets = _sets([*(data or ()), *(word for word in words if data and word not in overrides)])
-    overrides = overrides if data else words
+    strays = [word for word in words if word not in overrides]
+    if strays and retain:
+        raise Refused(f"{strays[0]} is no override. Put --data or --retain before each set.")
     if not (folders := [word for word in runs if word not in words]):
-        raise Refused("Name a run's folder, or a checkpoint's.")
+        raise Refused("Name a run's folder, a checkpoint's or an adapter's.")
     result = neuron_po.evaluate(
         *folders,
-        data=sets,
+        data=_sets([*data, *strays], "--data") if data else None,
+        against=against,
+        retain=_sets(retain or [], "--retain"),
+        retain_tolerance=retain_tolerance,
+        fail_unless=fail_unless,
         by=by,
         judge=judge,
         judge_prompts=judge_prompts,
@@ -66,20 +87,22 @@ def evaluate(
         seed=seed,
         batch_size=batch_size,
         output=output,
-        overrides=overrides,
+        overrides=overrides if data else words,
     )
     if not printed_json(result, as_json):
-        evaluation.print_result(result)
-        print_text(f"Page: {result['page']}")
+        leaderboard.print_result(result)
+        print_text(f"Page: {output}")
+    if result["gate"] and not result["gate"]["passed"]:
+        raise typer.Exit(GATE_FAILED)
 
 
-def _sets(words: list[str]) -> dict[str, str]:
+def _sets(words: list[str], flag: str) -> dict[str, str]:
     sets: dict[str, str] = {}
     for word in words:
         name, _, source = word.partition("=")
         if not source or Path(word).exists():
             name, source = set_name(word), word
         if name in sets:
-            raise Refused(f"--data: two sets are called {name}. Name them: --data NAME=SOURCE.")
+            raise Refused(f"{flag}: two sets are called {name}. Name them: {flag} NAME=SOURCE.")
         sets[name] = source
     return sets

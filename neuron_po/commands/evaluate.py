@@ -1,91 +1,155 @@
 """`evaluate`: whether a run made the model better."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from neuron_po.commands.arguments import (
-    READING_KEYS,
-    Row,
-    checked_sampling,
-    launch_alone,
-    local_output,
-    overrides_columns,
-    read_rows,
-    require_counts,
-    session,
-)
-from neuron_po.commands.rank import open_reward_run, rank_into
+from neuron_po import console
+from neuron_po.commands.arguments import local_output, require_counts, session
 from neuron_po.errors import Refused
 from neuron_po.files import output_file
-from neuron_po.job import Overrides, overridden_keys
-from neuron_po.job.overrides import assignments, flatten
-from neuron_po.learner.locations import PathLike, RunLike, location, run_path
-from neuron_po.reports.differences import distinct_names
+from neuron_po.job import Job, Overrides, overridden_keys
+from neuron_po.job.on_policy import RewardSource, Rollout
+from neuron_po.learner.locations import PathLike, RunLike, is_run, location
+from neuron_po.reports.differences import differing_settings, distinct_names
+from neuron_po.rewards import reward_sources
 from neuron_po.runs.inputs import require_safe_output
+
+if TYPE_CHECKING:
+    from neuron_po.evaluation.runs import EvaluatedRun
+
+JUDGE_PROMPTS = 200
+# In nats per token, which is 5% more perplexity.
+RETAIN_TOLERANCE = 0.05
+GATES = ("better", "not-worse")
 
 
 def evaluate(
     run: RunLike,
     *others: RunLike,
     data: Any = None,
+    against: RunLike | None = None,
+    retain: Any = None,
+    retain_tolerance: float = RETAIN_TOLERANCE,
+    fail_unless: str | None = None,
     by: str | None = None,
-    judge: RunLike | None = None,
-    judge_prompts: int = 200,
+    judge: Any = None,
+    judge_prompts: int = JUDGE_PROMPTS,
     temperature: float = 0.0,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     seed: int = 0,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     output: PathLike | None = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Measure runs or checkpoints, and compare them in pairs. Returns what `evaluate --json` prints.
+    """Measure runs, checkpoints or adapters, and compare them. Returns what `evaluate --json` prints.
 
-    `data` is a dict from names to sources or to data in memory, or one set. Default: the first run's held-out data.
-    `judge` is a reward run; it scores answers that are drawn with the next five arguments. `output` is a page to write.
+    `data` and `retain` are each one set, or a dict from names to sources or to data in memory. `judge` is any reward;
+    it scores answers that are drawn with the next five arguments. The result's `gate` answers `fail_unless`.
     """
-    require_counts(judge_prompts=judge_prompts, batch_size=batch_size)
-    given_runs = [*run, *others] if isinstance(run, list | tuple) else [run, *others]
-    paths = [run_path(one) for one in given_runs]
+    require_counts(judge_prompts=judge_prompts)
+    require_counts(0, seed=seed)
+    require_tolerance(retain_tolerance)
+    if fail_unless not in (None, *GATES):
+        raise Refused(f"--fail-unless: needs {' or '.join(GATES)} (got {fail_unless!r}).")
     if keys := [key for key in overridden_keys(overrides) if key in ("dataset.train", "dataset.eval")]:
         raise Refused(f"{keys[0]}: `evaluate` takes its data as --data NAME=SOURCE.")
+    places = [location(one) for one in ([*run, *others] if isinstance(run, list | tuple) else [run, *others])]
+    baseline = None if against is None else _add_baseline(places, location(against, "--against"))
     with session("evaluate") as scratch:
+        from neuron_po.evaluation.entries import entries_for, parts_of, retained_entries, tasks_for
+        from neuron_po.evaluation.gate import gate
         from neuron_po.evaluation.judge import Judging
-        from neuron_po.evaluation.results import evaluate as measure
-        from neuron_po.evaluation.sets import DataSet, EvaluatedRun, default_set
+        from neuron_po.evaluation.results import SetResult, results
+        from neuron_po.evaluation.sets import DataSet, default_set
+        from neuron_po.evaluation.tasks import run_tasks
         from neuron_po.learner.data import DataSource
-        from neuron_po.reports.evaluation import render
-        from neuron_po.runs.stored import open_run
+        from neuron_po.reports.evaluation_page import render
 
-        sampling = checked_sampling(max_new_tokens, temperature, 1.0, seed)
-        reward_run = None if judge is None else open_reward_run(judge, _for_the_judge(overrides))
-        entrants = [
-            EvaluatedRun(name, open_run(path, overrides, READING_KEYS), overrides_columns(overrides))
-            for name, path in zip(distinct_names(paths), paths, strict=True)
-        ]
-        sets = [DataSet(name, DataSource.of(one, f"--data {name}", scratch)) for name, one in _named_sets(data).items()]
-        sets = sets or [default_set(entrants, scratch)]
+        runs = [_open(name, place, overrides) for name, place in zip(distinct_names(places), places, strict=True)]
+        jobs = [one.model.job for one in runs]
+        sets, retained = (
+            [DataSet(name, DataSource.of(one, f"{flag} {name}", scratch)) for name, one in named_sets(given).items()]
+            for flag, given in (("--data", data), ("--retain", retain))
+        )
+        sets = sets or [default_set(runs, scratch)]
+        sources, judging = _own_reward(jobs) if judge is None else reward_sources(judge), None
+        if sources:
+            drawn = {"temperature": temperature, "max_new_tokens": max_new_tokens, "slots": batch_size}
+            judging = Judging(rollout_for(jobs, drawn), seed, judge_prompts)
         if output is not None:
-            jobs = [entrant.job for entrant in entrants] + ([reward_run.job] if reward_run else [])
-            require_safe_output(local_output(output), [*jobs, *(one.given.as_data_of(jobs[0]) for one in sets)])
+            read = [one.source.as_data_of(jobs[0]) for one in sets + retained if one.source]
+            files = [source.source.rpartition(":")[0] for source in sources if isinstance(source.source, str)]
+            require_safe_output(local_output(output), jobs + read, filter(None, files))
 
-        def rewards(rows: list[Row]) -> list[list[float | None]]:
-            assert reward_run is not None
-            ranked = rank_into(
-                reward_run, DataSource.of(rows, "--judge", scratch), {}, scratch / "judged.jsonl", overwrite=True
-            )
-            return [row["scores"] for row in read_rows(Path(ranked["output"]))]
+        # All that can be refused is read before a model is loaded.
+        by_set = [entries_for(runs, one, judging) for one in sets]
+        by_retained = [retained_entries(runs, one) for one in retained]
+        parts = [parts_of(entries, by) for entries in by_set]
+        if by and (lacking := [one.name for one, found in zip(sets, parts, strict=True) if not found["by"]]):
+            if len(lacking) == len(sets):
+                raise Refused(f"--by: no record has a column {by!r}.")
+            console.warn(f"--by: {', '.join(lacking)} has no column {by!r}.")
+        store = run_tasks(tasks_for([entry for entries in by_set + by_retained for entry in entries]), sources, scratch)
 
-        judging = Judging(rewards, sampling, judge_prompts, batch_size) if reward_run else None
-        result = measure(entrants, sets, by, judging, launch_alone) | {"by": by, "judge": judge and location(judge)}
+        measured = [SetResult(entries, store, own) for entries, own in zip(by_set, parts, strict=True)]
+        result = results(measured, [SetResult(one, store) for one in by_retained], retain_tolerance, baseline)
+        result |= {"settings": differing_settings(jobs), "by": by, "judge": judge_name(sources)}
+        result["gate"] = fail_unless and gate(result, fail_unless)
+        for warning in result["warnings"]:
+            console.warn(warning)
         if output is not None:
             with output_file(local_output(output)) as file:
                 file.write(render(result))
     return result | {"page": output and str(local_output(output))}
 
 
-def _named_sets(data: Any) -> Mapping[str, Any]:
+def _add_baseline(places: list[str], baseline: str) -> int:
+    """Returns its place among the runs. It may be one of them, as where they come from a glob."""
+    if baseline not in places or len(places) == 1:
+        places.append(baseline)
+        return len(places) - 1
+    return places.index(baseline)
+
+
+def _open(name: str, place: str, overrides: Overrides) -> "EvaluatedRun":
+    from neuron_po.evaluation.runs import EvaluatedRun
+    from neuron_po.learner.open import open_model
+
+    if not is_run(place):
+        raise Refused(f"{place} is not a folder. Name a run, a checkpoint or an adapter.")
+    model = open_model(place, overrides)
+    model.require_trained_head()
+    return EvaluatedRun(name, model)
+
+
+def _own_reward(jobs: list[Job]) -> list[RewardSource]:
+    """An on-policy run is judged by the reward that it was trained on."""
+    rewards = [job.reward for job in jobs if job.reward]
+    if any(reward != rewards[0] for reward in rewards):
+        raise Refused("The runs were trained on different rewards. Name the one to compare them by: --judge REWARD.")
+    return rewards[0] if rewards else []
+
+
+def rollout_for(jobs: list[Job], given: Mapping[str, Any]) -> Rollout:
+    """The same for all runs: one answer, within the limits of the first run that has its own."""
+    from neuron_po.learner.sampling import rollout_of
+
+    return rollout_of(next((job for job in jobs if job.rollout), jobs[0]), {**given, "n": 1})
+
+
+def judge_name(sources: list[RewardSource]) -> str | None:
+    return " + ".join(getattr(one.source, "__name__", str(one.source)) for one in sources) or None
+
+
+def require_tolerance(tolerance: Any) -> None:
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise Refused(f"--retain-tolerance: needs a number of at least 0 (got {tolerance!r}).")
+
+
+def named_sets(data: Any) -> Mapping[str, Any]:
     if data is None or (isinstance(data, Mapping) and "path" not in data):
         return data or {}
     return {set_name(data) if isinstance(data, str | os.PathLike) else "data": data}
@@ -93,11 +157,3 @@ def _named_sets(data: Any) -> Mapping[str, Any]:
 
 def set_name(source: PathLike) -> str:
     return Path(source).name.partition(".")[0] or "data"
-
-
-def _for_the_judge(overrides: Overrides) -> dict[str, Any]:
-    """Where it runs and how much room it has. The rest describes the evaluated runs and their data."""
-    own = ("model", "dataset.")
-    shared = {key: value for key, value in flatten(dict(assignments(overrides))) if not key.startswith(own)}
-    # Rewards are matched to prompts by their order, so no row may be skipped.
-    return shared | {"dataset.on_error": "refuse"}

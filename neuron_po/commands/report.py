@@ -18,7 +18,7 @@ def report(run: RunLike, *others: RunLike, output: PathLike | None = None) -> Pa
 
     folders = [run_path(folder) for folder in (run, *others)]
     runs = [RunView.read(folder) for folder in folders]
-    for view, name in zip(runs, distinct_names(folders), strict=True):
+    for view, name in zip(runs, distinct_names([location(one) for one in (run, *others)]), strict=True):
         view.name = name
     own = Path(REPORT) if is_url(location(run)) else folders[0] / REPORT
     target = Path(output) if output else Path("comparison.html") if others else own

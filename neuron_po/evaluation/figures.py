@@ -1,30 +1,19 @@
-"""From the scores of a set's answers to what `evaluate` tallies."""
+"""From the scores of a set's answers to the figures that describe a run. None of these decides a verdict."""
 
-from dataclasses import dataclass, field, fields, replace
-from itertools import pairwise, permutations
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
-import torch
+from scipy.special import expit
 
 from neuron_po.evaluation.intervals import Tally
-from neuron_po.objectives.answers import Answers, Hyperparameters, Pairs
-from neuron_po.objectives.base import Objective
+from neuron_po.evaluation.pairs import LEAST_GAP, AnswerPairs, AnswerTable, answer_pairs, wins
 
 CONFIDENCE_EDGES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
-
-@dataclass
-class Scored:
-    """A set's examples under one run."""
-
-    rows: np.ndarray
-    """[examples], in order."""
-    answers: Answers
-    hyper: Hyperparameters
-    start: np.ndarray
-    """[examples, answers]: the plain log-probabilities under the model that the run began with."""
-    reference: np.ndarray
-    """The same under its reference, which is most often that model."""
+Kind = Literal["preferences", "text", "scores"]
+"""What a set holds: pairs, rankings or votes; answers to imitate; or a score for each answer."""
 
 
 @dataclass
@@ -41,120 +30,109 @@ class Figures:
 
 
 @dataclass
-class _RowPairs:
-    """Every pair of a row's answers of which one is preferred, as places among all answers. Rows count alike."""
+class PolicyScores:
+    """A set's answers under a run that writes text."""
 
-    preferred: np.ndarray
-    other: np.ndarray
-    rows: np.ndarray
+    kind: Kind
+    table: AnswerTable
+    lineage: list[str]
+    """Keys of the trained model, its start, and the bare base model."""
+    token_logps: dict[str, np.ndarray]
+    """By a model's key: each answer's scored tokens, end to end. The base is there only if a comparison needs it."""
+    reference: str
 
-    def __post_init__(self) -> None:
-        self.weights = 1 / np.bincount(self.rows)[self.rows]
+    @property
+    def after(self) -> np.ndarray:
+        return self.token_logps[self.lineage[0]]
 
-    def gap(self, values: np.ndarray) -> np.ndarray:
-        return values.ravel()[self.preferred] - values.ravel()[self.other]
+    @property
+    def before(self) -> np.ndarray:
+        return self.token_logps[self.lineage[1]]
+
+    def per_token(self, token_values: np.ndarray, answers: Any = slice(None)) -> Tally:
+        table = self.table
+        records, first, places = np.unique(table.records[answers], return_index=True, return_inverse=True)
+        sums, tokens = (np.bincount(places, one) for one in (table.sums(token_values, answers), table.tokens[answers]))
+        return Tally.of(records, table.prompts[answers][first], sums, tokens)
+
+
+@dataclass
+class RewardScores:
+    """A set's answers under a reward model."""
+
+    kind: Kind
+    table: AnswerTable
+    rewards: np.ndarray
+    """[answers]"""
+    targets: np.ndarray
+    """[answers]: the given scores, where the set has them."""
 
     def mean(self, values: np.ndarray) -> Tally:
-        return Tally.mean(self.rows, values, self.weights)
-
-    def share(self, values: np.ndarray) -> Tally:
-        return Tally.mean(self.rows, values, self.weights, is_share=True)
+        return Tally.of(self.table.records, self.table.prompts, values)
 
 
-def figures_of(objective: Objective, scored: Scored) -> Figures:
-    figures, answers = Figures(), scored.answers
-    pairs = _row_pairs(objective, scored)
-    if (accuracies := objective.accuracies(answers, scored.hyper)) is not None:
-        figures.tallies["accuracy"] = Tally.mean(scored.rows, accuracies.numpy(), is_share=True)
-        _add_margin(figures, objective, scored)
-        by_pair = pairs.share(_pair_accuracies(objective, scored, pairs, accuracies.numpy()))
-        longer_by = pairs.gap(answers.tokens.numpy())
-        figures.tallies["accuracy_shorter"] = by_pair.where(longer_by < 0)
-        figures.tallies["accuracy_longer"] = by_pair.where(longer_by > 0)
-    if not objective.is_reward_model:
-        _add_likelihoods(figures, objective, scored, pairs)
-    elif accuracies is not None:
-        _add_calibration(figures, pairs, pairs.gap(answers.score.numpy()))
-    else:
-        errors = (answers.score[:, 0] - answers.labels).numpy()
-        figures.tallies |= {
-            "squared_error": Tally.mean(scored.rows, errors**2),
-            "bias": Tally.mean(scored.rows, errors),
-        }
-    return figures
+Scores = PolicyScores | RewardScores
 
 
-def _add_margin(figures: Figures, objective: Objective, scored: Scored) -> None:
-    """As training logs it. For single labels, that is the mean reward of one class minus that of the other."""
-    if objective.answers > 1:
-        figures.tallies["margin"] = Tally.mean(scored.rows, objective.margins(scored.answers, scored.hyper).numpy())
+def add_figures(figures: Figures, scores: Scores) -> None:
+    if isinstance(scores, RewardScores):
+        (_add_errors if scores.kind == "scores" else _add_rankings)(figures, scores)
         return
-    rewards = Tally.mean(scored.rows, objective.rewards(scored.answers, scored.hyper)[:, 0].numpy())
-    is_desirable = scored.answers.labels.numpy() == 1
-    figures.changes["margin"] = rewards.where(is_desirable), rewards.where(~is_desirable)
-
-
-def _row_pairs(objective: Objective, scored: Scored) -> _RowPairs:
-    if objective.answers > 1:
-        example, better, worse = Pairs(scored.answers.ranks).ordered.numpy().nonzero()
-        first = example * objective.answers
-        return _RowPairs(first + better, first + worse, scored.rows[example])
-    # A pair that was read as two labelled examples is still a pair.
-    labels = scored.answers.labels.numpy()
-    of_each_row = np.split(np.arange(len(labels)), np.flatnonzero(np.diff(scored.rows)) + 1)
-    found = [pair for members in of_each_row for pair in permutations(members, 2) if labels[pair[0]] > labels[pair[1]]]
-    preferred, other = np.array(found, int).reshape(-1, 2).T
-    return _RowPairs(preferred, other, scored.rows[preferred])
-
-
-def _pair_accuracies(objective: Objective, scored: Scored, pairs: _RowPairs, by_example: np.ndarray) -> np.ndarray:
-    """The objective's own accuracy, of each pair alone."""
-    if objective.answers == 1:
-        return (by_example[pairs.preferred] + by_example[pairs.other]) / 2
-    places = torch.from_numpy(np.stack([pairs.preferred, pairs.other], 1))
-    values = {one.name: getattr(scored.answers, one.name) for one in fields(Answers)}
-    picked = {
-        name: value.flatten()[places] if value.dim() == 2 else value[places[:, 0] // objective.answers]
-        for name, value in values.items()
-    }
-    accuracies = objective.accuracies(replace(scored.answers, **picked), scored.hyper)
-    assert accuracies is not None
-    return accuracies.numpy()
-
-
-def _add_likelihoods(figures: Figures, objective: Objective, scored: Scored, pairs: _RowPairs) -> None:
-    answers = scored.answers
-    logp, present = answers.logp.numpy(), answers.present.numpy()
-
-    def per_token(values: np.ndarray, chosen: np.ndarray) -> Tally:
-        return Tally(scored.rows[chosen.nonzero()[0]], values[chosen], answers.tokens.numpy()[chosen])
-
-    before, after = pairs.gap(scored.start), pairs.gap(logp)
-    figures.tallies["pairs_improved"] = pairs.share((np.sign(after - before) + 1) / 2)
-    figures.before_and_after("likelihood_accuracy", pairs.share(before > 0), pairs.share(after > 0))
-    drift = logp - scored.reference
-    figures.tallies["drift"] = per_token(drift, present)
-    if objective.answers > 1:
-        is_best = answers.ranks.numpy() == 0
-    elif objective.takes.value:
-        is_best = answers.labels.numpy()[:, None] == 1
-    else:
-        figures.before_and_after("loss", per_token(-scored.start, present), per_token(-logp, present))
+    drift = scores.after - scores.token_logps[scores.reference]
+    figures.tallies["drift"] = scores.per_token(drift)
+    if scores.kind == "text":
+        figures.before_and_after("loss", scores.per_token(-scores.before), scores.per_token(-scores.after))
         return
-    preferred, others = per_token(drift, is_best), per_token(drift, present & ~is_best)
+    table, is_best = scores.table, scores.table.ranks == 0
+    pairs = answer_pairs(table, table.records, across_prompts=False)
+    before, after = pairs.gap(table.sums(scores.before)), pairs.gap(table.sums(scores.after))
+    _add_accuracies(figures, pairs, pairs.gap(table.sums(drift)) > LEAST_GAP)
+    figures.tallies["pairs_improved"] = pairs.tally(wins(after - before))
+    figures.before_and_after("likelihood_accuracy", pairs.tally(before > 0), pairs.tally(after > 0))
+    figures.before_and_after(
+        "loss", scores.per_token(-scores.before, is_best), scores.per_token(-scores.after, is_best)
+    )
+    preferred, others = scores.per_token(drift, is_best), scores.per_token(drift, ~is_best)
     figures.tallies |= {"drift_preferred": preferred, "drift_others": others}
     figures.changes["drift_gap"] = preferred, others
 
 
-def _add_calibration(figures: Figures, pairs: _RowPairs, gaps: np.ndarray) -> None:
+def _add_accuracies(figures: Figures, pairs: AnswerPairs, is_right: np.ndarray) -> None:
+    """An objective's own accuracy, where there is one, is in `figures` already."""
+    accuracy, longer_by = pairs.tally(is_right), pairs.gap(pairs.table.tokens)
+    figures.tallies.setdefault("accuracy", accuracy)
+    figures.tallies["accuracy_shorter"] = accuracy.where(longer_by < 0)
+    figures.tallies["accuracy_longer"] = accuracy.where(longer_by > 0)
+
+
+def _add_errors(figures: Figures, scores: RewardScores) -> None:
+    errors = scores.rewards - scores.targets
+    figures.tallies |= {"squared_error": scores.mean(errors**2), "bias": scores.mean(errors)}
+
+
+def _add_rankings(figures: Figures, scores: RewardScores) -> None:
     """Bradley and Terry: a reward model says that it is sigmoid(gap) sure of the preferred answer."""
-    chance = torch.from_numpy(gaps).sigmoid().numpy()
-    confidence, is_right = np.maximum(chance, 1 - chance), gaps > 0
-    figures.tallies["brier_score"] = pairs.mean((1 - chance) ** 2)
-    figures.tallies["confidence"] = pairs.mean(confidence)
+    pairs = answer_pairs(scores.table, scores.table.records, across_prompts=False)
+    gaps = pairs.gap(scores.rewards)
+    chance, is_right = expit(gaps), gaps > 0
+    confidence = np.maximum(chance, 1 - chance)
+    _add_accuracies(figures, pairs, is_right)
+    figures.tallies["best_of_n_accuracy"] = _best_of_n(scores)
+    figures.tallies["brier_score"] = pairs.tally((1 - chance) ** 2, is_share=False)
+    figures.tallies["confidence"] = sure = pairs.tally(confidence, is_share=False)
     # As a difference of shares, so that a small set with no mistake in it gets no narrow interval.
-    figures.changes["overconfidence"] = pairs.share(confidence), pairs.share(is_right)
+    figures.changes["overconfidence"] = pairs.tally(confidence), pairs.tally(is_right)
     ranges = np.digitize(confidence, CONFIDENCE_EDGES[1:-1])
     for place, edges in enumerate(pairwise(CONFIDENCE_EDGES)):
-        inside = ranges == place
-        figures.calibration[edges] = pairs.mean(confidence).where(inside), pairs.share(is_right).where(inside)
+        figures.calibration[edges] = sure.where(ranges == place), pairs.tally(is_right).where(ranges == place)
+
+
+def _best_of_n(scores: RewardScores) -> Tally:
+    """How often the answer with the highest reward is one of its record's best. Equal rewards share the pick."""
+    table = scores.table
+    places = np.unique(table.records, return_inverse=True)[1]
+    highest = np.full(len(places), -np.inf)
+    np.maximum.at(highest, places, scores.rewards)
+    is_picked = (scores.rewards >= highest[places] - LEAST_GAP) & (np.bincount(places)[places] > 1)
+    shares = 1 / np.maximum(np.bincount(places, is_picked)[places], 1)
+    return Tally.of(table.records, table.prompts, table.ranks == 0, weights=shares, is_share=True).where(is_picked)

@@ -1,130 +1,126 @@
-"""`evaluate --judge`: each run and its start answer the same prompts, and a reward model scores the answers."""
+"""`--judge`: each run and its start answer the same prompts, and a reward scores the answers."""
 
-import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from neuron_po import console
-from neuron_po.data.prompts import Prompt, read_prompts
 from neuron_po.errors import Refused
 from neuron_po.evaluation.intervals import Tally
-from neuron_po.evaluation.sets import DataSet, EvaluatedRun
-from neuron_po.evaluation.verdicts import Measured, wins
-from neuron_po.generation.answers import Policy, write_here
-from neuron_po.generation.sampling import Completion, Sampling
+from neuron_po.evaluation.runs import START, TRAINED, EvaluatedRun
+from neuron_po.evaluation.scores import Store, stored_as
+from neuron_po.evaluation.sets import Reading
+from neuron_po.evaluation.verdicts import Judged, Measured
+from neuron_po.files import digest_json
+from neuron_po.job.on_policy import Rollout
+from neuron_po.learner.learner import Learner
+from neuron_po.learner.sampling import FINISH_REASONS, RESPONSES, TOKEN_IDS, Completion, seed_of
+from neuron_po.rewards import Reward
 
-Scorer = Callable[[list[dict[str, Any]]], list[list[float | None]]]
-"""From rows of `prompt` and `responses` to each one's rewards."""
-BEFORE, AFTER = 0, 1
+Answer = dict[str, Any]
+"""`text`, `tokens`, `finish_reason` and `reward`, which is None where the judge gave none."""
 
 
 @dataclass
 class Judging:
-    scorer: Scorer
-    sampling: Sampling
+    rollout: Rollout
+    seed: int
     most_prompts: int
-    batch: int
 
 
 @dataclass
-class Generations:
-    """One set's prompts, and what each run made of them."""
+class Questions:
+    """The prompts that one run answers. All of it is JSON, and each list has an item for each prompt."""
 
-    prompts: list[list[Prompt]]
-    """[runs][prompts]: the same rows, each under its run's template."""
-    written: list[list[list[Completion]]]
-    """[runs][before, after][prompts]"""
+    numbers: list[int]
+    hashes: list[int]
+    records: list[dict[str, Any]]
+    """As a reward takes them, but for the answers."""
+    ids: list[list[int]]
+    is_plain: list[bool]
+    source: str
+    rollout: dict[str, Any]
+    seed: int
 
-    def rewards(self, scorer: Scorer) -> np.ndarray:
-        """[prompts, runs, 2], with NaN for no score. Equal answers are scored once, so that no rounding parts a tie."""
-        prompts = self.prompts[0]
-        texts = [[side[place].text for run in self.written for side in run] for place in range(len(prompts))]
-        distinct = [list(dict.fromkeys(answers)) for answers in texts]
-        rows = [prompt.output | {"responses": answers} for prompt, answers in zip(prompts, distinct, strict=True)]
-        rewards = [
-            [scores[scored.index(text)] for text in answers]
-            for answers, scored, scores in zip(texts, distinct, scorer(rows), strict=True)
-        ]
-        return np.array(rewards, float).reshape(len(prompts), len(self.written), 2)
+    def key(self, run: EvaluatedRun, place: int) -> str:
+        return stored_as(run, run.lineage[place], self.source, self.numbers, self.ids, self.rollout, self.seed)
 
 
-def pose(entrants: list[EvaluatedRun], writers: list[Policy], data: DataSet, most: int) -> Generations:
-    """Each distinct prompt once. Of more than `most`, a fixed random choice, as a file may be sorted by topic."""
-
-    def read(entrant: EvaluatedRun, writer: Policy) -> Any:
-        job = data.given.as_data_of(entrant.job, entrant.columns_for(data.given))
-        return (prompt for prompt in read_prompts(job, writer.renderer, data.given.reader) if prompt.ids)
-
-    members = None if data.rows is None else set(data.rows.tolist())
-    first_rows: dict[int, int] = {}
-    for prompt in read(entrants[0], writers[0]):
-        if members is None or prompt.row in members:
-            first_rows.setdefault(prompt.hash, prompt.row)
-    chosen = set(np.random.RandomState(0).permutation(sorted(first_rows.values()))[:most].tolist())
-    by_row = [
-        {one.row: one for one in read(*pair) if one.row in chosen} for pair in zip(entrants, writers, strict=True)
-    ]
-    if not (rows := sorted(chosen.intersection(*by_row))):
-        raise Refused(f"{data.given.key}: there is no prompt in it for the judge.")
-    data.note_prompts(rows, [by_row[0][row].hash for row in rows])
-    return Generations([[prompts[row] for row in rows] for prompts in by_row], [[] for _ in writers])
-
-
-def answer(entrants: list[EvaluatedRun], writers: list[Policy], contests: list[Generations], judging: Judging) -> None:
-    """One model is in memory at a time, and a start that runs share answers once."""
-    known: dict[str, list[list[Completion]]] = {}
-    for place, (entrant, writer) in enumerate(zip(entrants, writers, strict=True)):
-        sets = [contest.prompts[place] for contest in contests]
-        for trained in (False, True):
-            key = json.dumps([writer.identity(trained), [prompt.ids for prompts in sets for prompt in prompts]])
-            if key not in known:
-                label = f"Sampling from {entrant.name}" if trained else f"Sampling from the start of {entrant.name}"
-                known[key] = _sample(writer, trained, sets, judging, label)
-            for contest, written in zip(contests, known[key], strict=True):
-                contest.written[place].append(written)
-
-
-def _sample(
-    writer: Policy, trained: bool, sets: list[list[Prompt]], judging: Judging, label: str
-) -> list[list[Completion]]:
-    sampler, found = writer.sampler(trained), [list[Completion]() for _ in sets]
-    with console.progress(label, sum(map(len, sets))) as advance:
-        for prompts, written in zip(sets, found, strict=True):
-            for _, answers in write_here(sampler, prompts, 1, judging.sampling, judging.batch):
-                written.append(answers[0] if answers else Completion("", "length"))
-                advance(1)
+def pose(runs: list[EvaluatedRun], readings: list[Reading], name: str, judging: Judging) -> list[Questions]:
+    """Each distinct prompt once, those that the fewest runs have seen first, and then in the order of their hashes."""
+    first = readings[0]
+    is_shared = np.all([np.isin(first.records, reading.records) for reading in readings], 0)
+    hashes, places = np.unique(first.prompts[is_shared], return_index=True)
+    seen_by = np.sum([run.has_seen(hashes) for run in runs], 0)
+    order = np.argsort(seen_by, kind="stable")[: min(judging.most_prompts, int((seen_by < len(runs)).sum()))]
+    posed = np.sort(first.members[is_shared][places[order]])
+    numbers = first.examples.rows[posed]
+    # The first run's records serve all, so that the judge sees one prompt whatever their templates.
+    shared = numbers.tolist(), first.examples.text_hashes[posed].tolist(), list(map(first.examples.record, posed))
+    found = []
+    for reading in readings:
+        examples, own = reading.examples, reading.members[np.searchsorted(reading.records, numbers)]
+        ids, is_plain = [examples[number].prompt.tolist() for number in own], list(map(examples.is_plain, own))
+        found.append(Questions(*shared, ids, is_plain, name, judging.rollout.model_dump(mode="json"), judging.seed))
     return found
 
 
-def judge(contest: Generations, measured: list[Measured], judging: Judging, key: str) -> list[dict[str, Any]]:
-    """Add the judge's figures to each run's. Returns the prompts with their answers and rewards."""
-    rewards = contest.rewards(judging.scorer)
-    kept = np.flatnonzero(np.isfinite(rewards).all((1, 2)))
-    if not len(kept):
-        raise Refused(f"{key}: every prompt and its answers are too long for the judge. Give a larger `shape`.")
-    rows = np.array([contest.prompts[0][place].row for place in kept])
-    for place, (one, written) in enumerate(zip(measured, contest.written, strict=True)):
-        before, after = rewards[kept, place].T
-        lengths = np.array([[answer.tokens for answer in side] for side in written])[:, kept]
-        cut_off = np.array([answer.finish_reason == "length" for answer in written[AFTER]])[kept]
-        one.rewards = Tally.mean(rows, after)
-        one.figures.tallies["win_rate"] = wins(rows, after, before)
-        one.figures.changes["reward_change"] = one.rewards, Tally.mean(rows, before)
-        one.figures.before_and_after("length", Tally.mean(rows, lengths[BEFORE]), Tally.mean(rows, lengths[AFTER]))
-        one.figures.tallies["cut_off"] = Tally.mean(rows, cut_off, is_share=True)
-    return [_side_by_side(contest, int(place), rewards[place]) for place in kept]
+def answer(run: EvaluatedRun, learner: Learner, questions: Questions, reward: Reward, store: Store) -> None:
+    """A start that several runs share answers once."""
+    seeds = [seed_of(questions.seed, number, 0) for number in questions.numbers]
+    for place in (START, TRAINED):
+        if (key := questions.key(run, place)) in store:
+            continue
+        console.say(f"Sampling from {'the start of ' * (place == START)}{run.name}.")
+        state = learner.engine.load(run.adapter(place))
+        completions = learner.complete(questions.ids, seeds, Rollout(**questions.rollout), state, questions.is_plain)
+        rewards = _rewards(questions, completions, reward, store)
+        store[key] = [
+            {"text": one.text, "tokens": len(one.token_ids), "finish_reason": one.finish_reason, "reward": value}
+            for one, value in zip(completions, rewards, strict=True)
+        ]
 
 
-def _side_by_side(contest: Generations, place: int, rewards: np.ndarray) -> dict[str, Any]:
-    def shown(written: Completion, reward: float) -> dict[str, Any]:
-        return {"text": written.text, "finish_reason": written.finish_reason, "reward": reward}
-
-    prompt = contest.prompts[0][place]
-    answers = [
-        {"before": shown(run[BEFORE][place], own[BEFORE]), "after": shown(run[AFTER][place], own[AFTER])}
-        for run, own in zip(contest.written, rewards.tolist(), strict=True)
+def _rewards(questions: Questions, completions: list[Completion], reward: Reward, store: Store) -> list[float | None]:
+    """An answer that another model gave too keeps its reward, so that no rounding parts a tie."""
+    known = store.setdefault("rewards", {})
+    keys = [
+        digest_json([questions.source, number, one.token_ids, one.text])
+        for number, one in zip(questions.numbers, completions, strict=True)
     ]
-    return {"row": prompt.row, "prompt": prompt.output["prompt"], "runs": answers}
+    new = [place for place, key in enumerate(keys) if key not in known]
+    records = [
+        questions.records[place]
+        | {RESPONSES: [one.text], TOKEN_IDS: [one.token_ids], FINISH_REASONS: [one.finish_reason]}
+        for place in new
+        if (one := completions[place])
+    ]
+    scores = reward(records, [f"{questions.source}, record {questions.numbers[place]} (from 0)" for place in new])
+    known |= {keys[place]: value for place, (value,) in zip(new, scores.values, strict=True)}
+    return [known[key] for key in keys]
+
+
+def answers_of(run: EvaluatedRun, questions: Questions, store: Store) -> list[dict[str, Answer]]:
+    """For each prompt."""
+    before, after = (store.get(questions.key(run, place), []) for place in (START, TRAINED))
+    return [{"before": old, "after": new} for old, new in zip(before, after, strict=True)]
+
+
+def add_judged(measured: Measured, questions: Questions, answers: list[dict[str, Answer]]) -> None:
+    """A prompt is left out if either of its answers has no reward."""
+    kept = [place for place, pair in enumerate(answers) if all(one["reward"] is not None for one in pair.values())]
+    if answers and not kept:
+        raise Refused(f"--judge gave no reward to the answers to {questions.source}. They may be too long for it.")
+    units = np.array(questions.numbers, int)[kept], np.array(questions.hashes, np.uint64)[kept]
+
+    def column(side: str, name: str) -> np.ndarray:
+        return np.array([answers[place][side][name] for place in kept])
+
+    measured.judged = Judged(*units, column("before", "reward"), column("after", "reward"))
+    for figure, name in (("reward", "reward"), ("length", "tokens")):
+        measured.figures.before_and_after(
+            figure, *(Tally.of(*units, column(side, name)) for side in ("before", "after"))
+        )
+    cut_off = [answers[place]["after"]["finish_reason"] == "length" for place in kept]
+    measured.figures.tallies["cut_off"] = Tally.of(*units, np.array(cut_off), is_share=True)

@@ -1,190 +1,213 @@
-"""`evaluate`: runs on sets, each figure with its interval, and the runs compared in pairs."""
+"""What `evaluate` returns: each run's figures and verdict on each set, and the runs compared."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
-from neuron_po import console
 from neuron_po.data.examples import unmarked
-from neuron_po.engine.loss import LossContext, StepLoss
-from neuron_po.engine.programs import LOGP, SCORE
-from neuron_po.errors import Refused, first_line
-from neuron_po.evaluation import judge
-from neuron_po.evaluation.figures import Scored, figures_of
-from neuron_po.evaluation.judge import Judging
-from neuron_po.evaluation.scores import evaluate_scores
-from neuron_po.evaluation.sets import DataSet, EvaluatedRun, Reading
-from neuron_po.evaluation.verdicts import Measured, Report, compare, favoured_length, summarise
-from neuron_po.generation.answers import Policy
-from neuron_po.reports.differences import differing_settings
+from neuron_po.evaluation import damage, judge, scores
+from neuron_po.evaluation.entries import Entry
+from neuron_po.evaluation.figures import PolicyScores
+from neuron_po.evaluation.intervals import interval
+from neuron_po.evaluation.scores import Store
+from neuron_po.evaluation.verdicts import Decision, Measured, against_start, between
+from neuron_po.reports.figure_text import Report
 
-WORST_SHOWN, SHOWN_TOKENS, ROWS_NAMED = 5, 300, 10
+WORST_SHOWN, SHOWN_TOKENS = 5, 300
+_BY_OBJECTIVE = ("accuracy", "accuracy_shorter", "accuracy_longer")
+_ALSO_COMPARED = ("likelihood_accuracy_after", "best_of_n_accuracy", "brier_score", "squared_error")
 
-Launch = Callable[..., dict[str, Any]]
+Parts = dict[str, np.ndarray]
+"""The records of each part of a set."""
 
 
 @dataclass
-class _Cell:
-    """One run on one set."""
+class SetResult:
+    """All runs on one set."""
 
-    entrant: EvaluatedRun
-    data: DataSet
-    reading: Reading | None
-    """None where the set has no answers that the run can score, and is only judged."""
-    measured: Measured
-    prompt_hashes: dict[int, int] = field(default_factory=dict)
-    """For each row, under this run's template."""
-    worst: list[Report] = field(default_factory=list)
+    entries: list[Entry]
+    store: Store
+    parts: dict[str, Parts] = field(default_factory=dict)
+    """Under `by` and `sources`."""
 
+    def __post_init__(self) -> None:
+        self.name = self.entries[0].data.name
+        self.measured = [entry.measure(self.store) for entry in self.entries]
 
-def evaluate(
-    entrants: list[EvaluatedRun], sets: list[DataSet], by: str | None, judging: Judging | None, launch: Launch
-) -> Report:
-    # All that can be refused is read before any weights are.
-    writers = [Policy.of(entrant.job, entrant.run) for entrant in entrants] if judging else []
-    cells = [[_cell(entrant, data, judging is not None) for data in sets] for entrant in entrants]
-    groups = [data.groups(by, entrants[0].job) if by else {} for data in sets]
-    if by and not any(groups):
-        raise Refused(f"--by: no row has a column {by!r}.")
-    contests = [judge.pose(entrants, writers, data, judging.most_prompts) for data in sets] if judging else []
+    def report(self, place: int) -> Report:
+        entry, measured, runs = self.entries[place], self.measured[place], len(self.entries)
+        report = summary(measured, entry.records, runs) | _seen(entry)
+        if report["verdict"] is None:
+            report["reasons"] = [_why_no_verdict(entry, measured)]
+        if reading := entry.reading:
+            is_unseen = np.isin(reading.examples.rows[reading.numbers], measured.unseen)
+            report["dropped"] = reading.dropped
+            report["truncated"] = int(reading.examples.was_cut[reading.numbers[is_unseen]].sum())
+            report["worst"] = _worst(entry, scores.margins_of(entry.run, reading, self.store), is_unseen)
+        for key, parts in self.parts.items():
+            if parts:
+                report[key] = {name: summary(measured, records, runs * len(parts)) for name, records in parts.items()}
+        return report
 
-    for entrant, own in zip(entrants, cells, strict=True):
-        _score(entrant, own, launch)
-    by_set = [list(column) for column in zip(*cells, strict=True)]
-    answers = {}
-    if judging:
-        judge.answer(entrants, writers, contests, judging)
-        for data, contest, column in zip(sets, contests, by_set, strict=True):
-            measured = [cell.measured for cell in column]
-            answers[data.name] = judge.judge(contest, measured, judging, data.given.key)
-            for cell, prompts in zip(column, contest.prompts, strict=True):
-                cell.prompt_hashes = {prompt.row: prompt.hash for prompt in prompts} | cell.prompt_hashes
+    def comparisons(self, start_verdicts: list[str | None], baseline: int | None) -> list[Report]:
+        """Each run with the `baseline` or, without one, with each earlier run."""
+        places = range(len(self.entries))
+        pairs = [(later, earlier) for earlier, later in combinations(places, 2)]
+        if baseline is not None:
+            pairs = [(place, baseline) for place in places if place != baseline]
+        found = []
+        for one, other in pairs:
+            verdicts = start_verdicts[one], start_verdicts[other]
+            decision = between(self.measured[one], self.measured[other], verdicts, among=len(pairs))
+            if decision.verdict is None:
+                decision.reasons = ["They share no unseen prompt on which both have the same kind of figure."]
+            names = {"set": self.name, "run": self.entries[one].run.name, "other": self.entries[other].run.name}
+            metrics = self._differences(one, other, decision)
+            found.append(names | decision.summary() | {"lead": decision.lead, "metrics": metrics})
+        return found
 
-    warnings = [
-        f"{data.name} has no column {by!r}." for data, found in zip(sets, groups, strict=True) if by and not found
-    ]
-    runs = [
-        {"name": entrant.name, "path": str(entrant.run.path), "step": entrant.run.step, "type": entrant.job.type}
-        | {"sets": {cell.data.name: _report(cell, found, warnings) for cell, found in zip(own, groups, strict=True)}}
-        for entrant, own in zip(entrants, cells, strict=True)
-    ]
-    comparisons = [
-        {"set": data.name, "run": later.entrant.name, "other": earlier.entrant.name}
-        | compare(later.measured, earlier.measured, data.prompt_of())
-        for data, column in zip(sets, by_set, strict=True)
-        for earlier, later in combinations(column, 2)
-    ]
-    for warning in warnings:
-        console.warn(warning)
-    settings = differing_settings([entrant.job for entrant in entrants])
-    return {"runs": runs, "comparisons": comparisons, "settings": settings, "answers": answers, "warnings": warnings}
+    def _differences(self, one: int, other: int, decision: Decision) -> Report:
+        """Only the deciding figure has a verdict."""
+        metrics: Report = {}
+        if decision.figure and decision.decided_by:
+            metrics[decision.decided_by] = {**decision.figure, "rows": decision.records, "verdict": decision.verdict}
+        runs, measured = ([listed[place] for place in (one, other)] for listed in (self.entries, self.measured))
+        has_one_baseline = runs[0].run.baseline_key == runs[1].run.baseline_key
+        for name in _BY_OBJECTIVE * has_one_baseline + _ALSO_COMPARED:
+            ours, theirs = (run.figures.tallies.get(name) for run in measured)
+            if ours and theirs:
+                records = np.intersect1d(ours.only(measured[0].unseen).records, theirs.only(measured[1].unseen).records)
+                if len(records):
+                    found = interval(ours.only(records), theirs.only(records))
+                    metrics[name] = {**found, "rows": len(records), "verdict": None}
+        return metrics
 
-
-def _cell(entrant: EvaluatedRun, data: DataSet, is_judged: bool) -> _Cell:
-    cell = _Cell(entrant, data, None, Measured(entrant.baseline_key))
-    try:
-        cell.reading = entrant.read(data)
-    except Refused as error:
-        if not is_judged or _can_read_first_row(entrant, data):
-            raise
-        console.say(
-            f"{data.name} has no answers that {entrant.name} can score, so it is only judged ({first_line(error)})"
-        )
-        return cell
-    examples, numbers = cell.reading.examples, cell.reading.numbers
-    rows, hashes = examples.rows[numbers].tolist(), examples.entries["prompt_hash"][numbers].tolist()
-    cell.prompt_hashes = dict(zip(rows, hashes, strict=True))
-    data.note_prompts(rows, hashes)
-    return cell
+    def answers(self) -> list[Report]:
+        """The judged prompts, each with every run's answers."""
+        if (questions := self.entries[0].questions) is None:
+            return []
+        by_run = [judge.answers_of(entry.run, entry.questions, self.store) for entry in self.entries if entry.questions]
+        return [
+            {"row": number, "prompt": record["prompt"], "runs": list(answers)}
+            for number, record, *answers in zip(questions.numbers, questions.records, *by_run, strict=True)
+        ]
 
 
-def _can_read_first_row(entrant: EvaluatedRun, data: DataSet) -> bool:
-    """If so, the set has answers, and what was refused is a fault in it."""
-    first = [row.content for row, _ in zip(data.given.rows(entrant.job), range(1), strict=False)]
-    try:
-        entrant.read(DataSet(data.name, data.given), first)
-    except Refused:
-        return False
-    return True
+def figures_on(measured: Measured, records: np.ndarray) -> Report:
+    """A figure that has nothing to rest on among `records` is left out."""
+    figures, report = measured.figures, {"examples": 0, "prompts": 0}
+    if measured.scores:
+        table = measured.scores.table
+        report["examples"] = int(np.isin(measured.examples, records).sum())
+        report["prompts"] = len(np.unique(table.prompts[np.isin(table.records, records)]))
+    if measured.judged:
+        report["judged"] = int(np.isin(measured.judged.records, records).sum())
+    found: Report = {}
+    for name, tally in figures.tallies.items():
+        if part := tally.only(records):
+            found[name] = interval(part)
+    for name, (tally, minus) in figures.changes.items():
+        if (part := tally.only(records)) and (other := minus.only(records)):
+            found[name] = interval(part, other)
+    for (low, high), (confidence, accuracy) in figures.calibration.items():
+        if part := accuracy.only(records):
+            about = {"from": low, "to": high, "pairs": len(part), "confidence": confidence.only(records).value}
+            found.setdefault("calibration", []).append(about | {"accuracy": interval(part)})
+    return report | found
 
 
-def _score(entrant: EvaluatedRun, cells: list[_Cell], launch: Launch) -> None:
-    readings = [(cell, cell.reading) for cell in cells if cell.reading]
-    if not readings:
-        return
-    console.say(f"Evaluating {entrant.run}.")
-    sets = [
-        {
-            "source": asdict(cell.data.given),
-            "columns": one.examples.job.dataset.columns,
-            "numbers": one.numbers.tolist(),
-        }
-        for cell, one in readings
-    ]
-    result = launch(evaluate_scores, entrant.job, run=str(entrant.run.path), sets=sets)
-    objective = entrant.job.objective
-    for place, (cell, reading) in enumerate(readings):
-        by_model = {model: _as_arrays(of_sets[place]) for model, of_sets in result.items()}
-        scored = _scored(entrant, reading, by_model)
-        cell.measured.figures, cell.measured.rows = figures_of(objective, scored), scored.rows
-        cell.worst = _worst(entrant, reading, objective.margins(scored.answers, scored.hyper).numpy())
+def summary(measured: Measured, records: np.ndarray, among: int) -> Report:
+    """The figures and the verdict, on those of `records` that the run has not seen."""
+    records = np.intersect1d(records, measured.unseen)
+    report, decision = figures_on(measured, records), against_start(measured, records, among)
+    if measured.judged and isinstance(scored := measured.scores, PolicyScores) and scored.kind == "preferences":
+        report |= {"matched_accuracy": interval(one)} if (one := measured.accuracy(records, scored.lineage[1])) else {}
+    return report | ({decision.decided_by: decision.figure} if decision.decided_by else {}) | decision.summary()
 
 
-def _as_arrays(lists: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: np.array(values) for name, values in lists.items()}
+def _seen(entry: Entry) -> Report:
+    seen = entry.run.seen
+    is_trained, is_chosen_on = np.isin(entry.prompts, seen.trained), np.isin(entry.prompts, seen.chosen_on)
+    return {
+        "trained_on": int(is_trained.sum()) if seen.complete else None,
+        "chosen_on": int((is_chosen_on & ~is_trained).sum()),
+        "left_out": int((is_trained | is_chosen_on).sum()),
+    }
 
 
-def _scored(entrant: EvaluatedRun, reading: Reading, by_model: dict[str, dict[str, np.ndarray]]) -> Scored:
-    objective, trained = entrant.job.objective, by_model["trained"]
-    start = by_model.get("start", trained)
-    reference = by_model.get("reference", start)
-    scores = reference["sums"][..., SCORE] * objective.needs_reference
-    baseline = trained["mismatched"] - reference["mismatched"]
-    examples, numbers, tokens = reading.examples, reading.numbers, np.maximum(trained["tokens"], 1)
-    per_example = examples.values[numbers, None], examples.weights[numbers, None], baseline[:, None]
-    loss = StepLoss(objective, LossContext(scores, tokens, examples.ranks[numbers, : tokens.shape[1]], *per_example))
-    rows = reading.examples.rows[reading.numbers]
-    return Scored(
-        rows, loss.answers(trained["sums"]), loss.hyper, start["sums"][..., LOGP], reference["sums"][..., LOGP]
-    )
+def _why_no_verdict(entry: Entry, measured: Measured) -> str:
+    if not len(measured.unseen):
+        how = "trained" if np.isin(entry.prompts, entry.run.seen.trained).all() else "trained or chosen"
+        return f"It was {how} on every prompt of this set. Give other prompts: --data NAME=SOURCE."
+    if measured.scores and len(np.unique(measured.scores.table.ranks)) == 1:
+        return "Every answer has the same label, so none is preferred to another."
+    if entry.run.is_reward_model:
+        return "Length alone tells this set's answers apart. Add pairs in which it points the other way."
+    return "No unseen prompt is left to compare answers on."
 
 
-def _worst(entrant: EvaluatedRun, reading: Reading, margins: np.ndarray) -> list[Report]:
-    examples, decode, found = reading.examples, entrant.renderer.tokenizer.decode, []
-    for place in np.argsort(margins, kind="stable")[:WORST_SHOWN]:
-        number = reading.numbers[place]
+def _worst(entry: Entry, margins: np.ndarray, is_unseen: np.ndarray) -> list[Report]:
+    assert entry.reading is not None
+    examples, decode, found = entry.reading.examples, entry.run.model.renderer.tokenizer.decode, []
+    order = np.argsort(margins, kind="stable")
+    for place in order[is_unseen[order]][:WORST_SHOWN]:
+        number = entry.reading.numbers[place]
         example = examples[number]
-        names = entrant.job.objective.answer_names(examples.values[number], len(example.answers))
+        names = examples.job.objective.answer_names(examples.values[number], len(example.answers))
         texts = [decode(unmarked(ids)[:SHOWN_TOKENS]) for ids in example.answers]
         about = {"row": int(examples.rows[number]), "margin": float(margins[place])}
-        found.append(
-            about | {"prompt": decode(example.prompt[-SHOWN_TOKENS:]), "answers": dict(zip(names, texts, strict=True))}
-        )
+        shown = {"prompt": decode(example.prompt[-SHOWN_TOKENS:]), "answers": dict(zip(names, texts, strict=True))}
+        found.append(about | shown)
     return found
 
 
-def _report(cell: _Cell, groups: dict[str, np.ndarray], warnings: list[str]) -> Report:
-    name, run, prompt_of = cell.data.name, cell.entrant.name, cell.data.prompt_of()
-    report = summarise(cell.measured, prompt_of, np.arange(len(prompt_of)))
-    if reading := cell.reading:
-        cut = int(reading.examples.was_cut[reading.numbers].sum())
-        report |= {"dropped": reading.dropped, "truncated": cut, "worst": cell.worst}
-    if groups:
-        report["by"] = {value: summarise(cell.measured, prompt_of, rows) for value, rows in groups.items()}
+def _ranking(reports: dict[str, Report], comparisons: list[Report], damaged: set[str]) -> list[str]:
+    """By each run's mean lead over those that it was compared with. Damaged runs come last."""
+    leads: dict[str, list[float]] = {name: [] for name in reports}
+    for one in comparisons:
+        if one["decided_by"]:
+            leads[one["run"]].append(one["lead"])
+            leads[one["other"]].append(-one["lead"])
+    return sorted(leads, key=lambda name: (name in damaged, not leads[name], -np.mean(leads[name] or 0)))
 
-    trained = cell.entrant.trained_prompts
-    hashes = np.array(list(cell.prompt_hashes.values()), np.uint64)
-    seen = [] if trained is None else sorted(np.array(list(cell.prompt_hashes))[np.isin(hashes, trained)].tolist())
-    report["trained_on"] = None if trained is None else len(seen)
-    if seen:
-        listed = ", ".join(map(str, seen[:ROWS_NAMED])) + " ..." * (len(seen) > ROWS_NAMED)
-        warnings.append(
-            f"{len(seen)} of the {len(hashes)} rows of {name} have a prompt that {run} was trained on, which flatters "
-            f"it. Counted from 0: {listed}"
-        )
-    if favoured := favoured_length(report):
-        warnings.append(f"On {name}, {run} is mostly right only where the preferred answer is the {favoured} one.")
-    return report
+
+def results(sets: list[SetResult], retained: list[SetResult], tolerance: float, baseline: int | None) -> Report:
+    """`baseline` is the place of `--against` among the runs."""
+    runs = []
+    for place, entry in enumerate(sets[0].entries):
+        run, retain = entry.run, {}
+        harms = [harm for one in sets for harm in damage.fallen_likelihood(one.name, one.measured[place])]
+        for one in retained:
+            retain[one.name] = figures_on(one.measured[place], one.entries[place].records)
+            harms += damage.forgetting(one.name, one.measured[place], tolerance)
+        harms += run.damage_in_training()
+        for one in sets:
+            one.measured[place].damage = harms
+        model = run.model
+        about = {"name": run.name, "path": model.place, "step": model.run and model.run.step, "type": model.job.type}
+        runs.append(about | {"sets": {one.name: one.report(place) for one in sets}, "retain": retain, "damage": harms})
+    comparisons, ranking = [], {}
+    for one in sets:
+        reports = {run["name"]: run["sets"][one.name] for run in runs}
+        compared = one.comparisons([report["verdict"] for report in reports.values()], baseline)
+        ranking[one.name] = _ranking(reports, compared, {run["name"] for run in runs if run["damage"]})
+        comparisons += compared
+    return {
+        "runs": runs,
+        "comparisons": comparisons,
+        "ranking": ranking,
+        "against": None if baseline is None else runs[baseline]["name"],
+        "answers": {one.name: one.answers() for one in sets if one.entries[0].questions},
+        "warnings": _unknown_training_data(runs),
+    }
+
+
+def _unknown_training_data(runs: list[Report]) -> list[str]:
+    names = [run["name"] for run in runs if any(found["trained_on"] is None for found in run["sets"].values())]
+    if not names:
+        return []
+    return [
+        f"It is unknown which prompts {', '.join(names)} was trained on, in its last round or an earlier one. "
+        "The verdict holds only if the sets are new to it."
+    ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from neuron_po.job import Job
 from neuron_po.job.documents import lookup
 from neuron_po.job.keys import job_keys
+from neuron_po.runs.folder import ADAPTER
 from neuron_po.runs.view import RunView
 
 _NOT_SHOWN = ("format_version", "output_dir", "cache_dir", "cache_remote")
@@ -16,12 +17,13 @@ _HOW_DATA_IS_READ = ("dataset.", "context")
 _NO_EFFECT_ON_EXAMPLES = ("dataset.num_proc", "dataset.on_error")
 
 
-def distinct_names(folders: Sequence[Path]) -> list[str]:
-    """The folders' own names or, where two are alike, as much of their paths as tells them apart."""
-    if len({folder.name for folder in folders}) == len(set(folders)):
-        names = [folder.name for folder in folders]
-    else:
-        names = [os.path.relpath(folder, os.path.commonpath(folders)) for folder in folders]
+def distinct_names(places: Sequence[str]) -> list[str]:
+    """A URL, a folder's own name or, where two are alike, as much of their paths as tells them apart."""
+    folders = {place: Path(place) for place in places if "://" not in place}
+    short = {place: f"{path.parent.name}/" * (path.name == ADAPTER) + path.name for place, path in folders.items()}
+    if len(set(short.values())) < len(short):
+        short = {place: os.path.relpath(place, os.path.commonpath(list(folders))) for place in folders}
+    names = [short.get(place, place.rstrip("/")) for place in places]
     times = [names[: place + 1].count(name) for place, name in enumerate(names)]
     return [name if time == 1 else f"{name} ({time})" for name, time in zip(names, times, strict=True)]
 

@@ -42,10 +42,8 @@ def run_lines(about: dict[str, Any]) -> dict[str, str]:
 
 def steps_line(about: dict[str, Any]) -> str:
     rows, tokens = about["shape"]
-    return (
-        f"{about['steps']}, with {about['batch_size']} examples in each; an epoch has {about['batches']} batches of "
-        f"[{rows},{tokens}]"
-    )
+    batches = f"; an epoch has {about['batches']} batches of [{rows},{tokens}]"
+    return f"{about['steps']}, each of {about['batch_size']} examples" + batches * about["fixed_shapes"]
 
 
 def header(about: dict[str, Any]) -> None:
@@ -55,7 +53,7 @@ def header(about: dict[str, Any]) -> None:
     data += f"; dropped from eval: {counted(about['eval_dropped'])}" if about["eval_dropped"] else ""
     lines = run_lines(about) | {
         "Data": data,
-        "Steps": f"{steps_line(about)}, fill {about['fill']:.0%}",
+        "Steps": steps_line(about) + f", {about['fill']:.0%} full" * about["fixed_shapes"],
         "Cache": about["cache"] + ". Compiling now, to fill it." * about["will_compile"],
     }
     for name, text in lines.items():

@@ -14,6 +14,11 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
 
 
+def only_set(result, run=0):
+    (found,) = result["runs"][run]["sets"].values()
+    return found
+
+
 def logps_under(model, adapter=None):
     """From a prompt and an answer to each token's log-probability."""
     return torch.no_grad()(plain.scorer(plain.load(model, adapter and str(adapter)), plain.tokenizer_of(model)))

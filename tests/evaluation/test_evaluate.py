@@ -4,25 +4,17 @@ import itertools
 import math
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
 
 import pytest
 
 import neuron_po
-from neuron_po import Refused, console
-from neuron_po.evaluation.judge import Generations
-from neuron_po.generation.sampling import Completion
-from neuron_po.reports.evaluation import render
-from tests.evaluation.support import greedy_under, logps_under, reward_under
+from neuron_po import Refused
+from neuron_po.reports.evaluation_page import render
+from tests.evaluation.support import greedy_under, logps_under, only_set, reward_under
 from tests.support import plain, tiny
 from tests.support.processes import cli
 
 HELD_OUT = tiny.rows(count=10, seed=1)
-
-
-def only_set(result, run=0):
-    (found,) = result["runs"][run]["sets"].values()
-    return found
 
 
 def assert_values(found, expected):
@@ -32,6 +24,13 @@ def assert_values(found, expected):
 
 def last_evaluation(run):
     return [entry for entry in plain.log_of(run) if "eval_loss" in entry][-1]
+
+
+def matched(good, bad):
+    """From two answers' gains in log-probability, token by token."""
+    count = len(good) if len(good) == len(bad) else min(len(good), len(bad)) - 1
+    gap = float(good[:count].sum() - bad[:count].sum())
+    return 0.5 if abs(gap) < 1e-4 else gap > 0
 
 
 def plain_figures(rankings, policy, start, reference):
@@ -53,6 +52,7 @@ def plain_figures(rankings, policy, start, reference):
                     "pairs_improved": float(
                         after[good].sum() - after[bad].sum() > before[good].sum() - before[bad].sum()
                     ),
+                    "matched_accuracy": matched(after[good] - before[good], after[bad] - before[bad]),
                     "longer_by": len(after[good]) - len(after[bad]),
                 }
                 for good, bad in itertools.permutations(scores, 2)
@@ -99,10 +99,12 @@ def test_kto_has_trainings_accuracy_and_still_sees_pairs(zoo, trained):
     result = neuron_po.evaluate(run, data={"pairs": HELD_OUT, "votes": tiny.rows("kto", seed=1)})
     pairs, votes = result["runs"][0]["sets"].values()
     expected = plain_figures(as_rankings(HELD_OUT), logps_under(zoo.model(), run / "adapter"), base, base)
-    assert_values(pairs, {name: value for name, value in expected.items() if name.startswith(("likel", "drift"))})
+    assert_values(
+        pairs, {name: value for name, value in expected.items() if name.startswith(("likel", "drift", "matched"))}
+    )
     assert_values(pairs, {"accuracy": last_evaluation(run)["eval_rewards/accuracies"]})
-    assert (pairs["examples"], pairs["prompts"], pairs["decided_by"]) == (20, 10, "pairs_improved")
-    assert votes["decided_by"] == "drift_gap" and "likelihood_accuracy_after" not in votes
+    assert (pairs["examples"], pairs["prompts"], pairs["decided_by"]) == (20, 10, "matched_accuracy")
+    assert votes["decided_by"] == "matched_accuracy" and "likelihood_accuracy_after" not in votes
 
 
 def test_sft_has_its_loss_before_and_after(zoo, trained):
@@ -131,11 +133,24 @@ def test_a_reward_model_gets_its_calibration(zoo, trained):
     assert sum(part["pairs"] for part in found["calibration"]) == 10
 
 
+def test_a_reward_model_gets_its_best_of_n_accuracy_over_every_answer(zoo, trained):
+    reward, answers = reward_under(zoo.model(), trained("reward")), [" yes it is", " no", " the cat", " yes now", " a"]
+    rows = [
+        {"prompt": f"{n} what", "responses": answers, "scores": [(at + n) % 5 for at in range(5)]} for n in range(7)
+    ]
+    picks = [max(range(5), key=lambda at: reward(row["prompt"], answers[at])) for row in rows]
+    found = only_set(neuron_po.evaluate(trained("reward"), data=rows, overrides="dataset.answers=null"))
+    assert_values(
+        found, {"best_of_n_accuracy": fmean(row["scores"][at] == 4 for row, at in zip(rows, picks, strict=True))}
+    )
+
+
 def test_a_regression_gets_its_error(zoo, trained):
     rows = [
         {"prompt": row["prompt"], "response": row["chosen"], "stars": place % 3} for place, row in enumerate(HELD_OUT)
     ]
-    run = trained("reward", dataset__train=rows, dataset__eval=rows, dataset__columns={"score": "stars"})
+    others = [row | {"prompt": f"other {row['prompt']}"} for row in rows]
+    run = trained("reward", dataset__train=others, dataset__eval=rows, dataset__columns={"score": "stars"})
     reward = reward_under(zoo.model(), run)
     errors = [reward(row["prompt"], row["response"]) - row["stars"] for row in rows]
     assert_values(
@@ -173,15 +188,6 @@ def test_runs_are_compared_in_pairs_and_equal_ones_are_too_close_to_tell(trained
     assert list(result["settings"]) == ["dataset.train", "dataset.eval"]
 
 
-def test_a_second_round_is_compared_by_likelihood_and_knows_what_the_first_trained_on(trained):
-    second = trained(adapter=str(trained() / "adapter"), dataset__train=tiny.rows(seed=3))
-    result = neuron_po.evaluate(trained(), second, data=tiny.rows()[:3] + tiny.rows(seed=3)[:2] + HELD_OUT)
-    assert [only_set(result, place)["trained_on"] for place in range(2)] == [3, 5]
-    assert "3 of the 15 rows" in result["warnings"][0] and result["warnings"][0].endswith("0, 1, 2")
-    (comparison,) = result["comparisons"]
-    assert list(comparison["metrics"]) == ["likelihood_accuracy_after"]
-
-
 def test_a_held_out_fraction_is_the_default_set_and_splits_by_a_column(trained):
     rows = [row | {"Topic": "ab"[place % 2]} for place, row in enumerate(tiny.rows(count=24))]
     run = trained(dataset__train=rows, dataset__eval=0.5)
@@ -192,28 +198,27 @@ def test_a_held_out_fraction_is_the_default_set_and_splits_by_a_column(trained):
     assert whole["all"]["by"]["b"]["margin"] == pytest.approx(whole["b"]["margin"], abs=1e-6)
 
 
-def widen_the_terminal():
-    console.out.width = 160
-
-
-def test_the_command_prints_a_table_or_json_also_on_two_ranks(trained):
+def test_the_command_prints_one_runs_figures_or_json_also_on_two_ranks(trained):
     tiny.write_rows(Path("new.jsonl"), HELD_OUT)
-    text = cli("evaluate", trained(), trained(), "--data", "new.jsonl", before=widen_the_terminal).out
-    assert "Likelihood accuracy, before" in text and "are too close to tell at this size" in text
+    text = cli("evaluate", trained(), "--data", "new.jsonl").out
+    assert "Likelihood accuracy, before" in text and "is better than its start" in text
     assert Path("evaluation.html").is_file()
     sharded = cli("evaluate", trained(), "--data", "a=new.jsonl", "tensor_parallel_size=2", "--json").json()
-    assert sharded["runs"][0]["sets"]["a"]["margin"] == pytest.approx(
-        only_set(neuron_po.evaluate(trained()))["margin"], abs=1e-5
+    here = only_set(neuron_po.evaluate(trained()))
+    assert_values(
+        sharded["runs"][0]["sets"]["a"], {name: here[name]["value"] for name in ("margin", "matched_accuracy")}
     )
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"by": "topic"}, "no row has a column 'topic'"),
+        ({"by": "topic"}, "no record has a column 'topic'"),
         ({"data": {"a": "absent.jsonl"}}, "--data a: there is no file"),
         ({"data": [{"prompt": "bare"}]}, "chosen"),
         ({"data": "new.jsonl", "output": "new.jsonl"}, "the data itself"),
+        ({"fail_unless": "good"}, "better or not-worse"),
+        ({"retain": [{"prompt": "bare"}]}, "--retain data"),
         ({"overrides": "loss.beta=1"}, "cannot change that"),
         ({"overrides": "dataset.eval=new.jsonl"}, "--data NAME=SOURCE"),
     ],
@@ -227,7 +232,7 @@ def test_what_cannot_be_evaluated_is_refused(trained, arguments, words):
 def test_a_judge_must_be_a_reward_model_and_does_not_hide_a_broken_row(trained):
     with pytest.raises(Refused, match="needs a reward model"):
         neuron_po.evaluate(trained(), judge=trained())
-    with pytest.raises(Refused, match="row 10"):
+    with pytest.raises(Refused, match="10"):
         neuron_po.evaluate(trained(), data=[*HELD_OUT, {"prompt": "bare"}], judge=trained("reward"))
 
 
@@ -243,7 +248,7 @@ def test_a_mixtures_long_examples_are_cut_as_in_training(zoo, trained):
 
 def test_accuracies_under_another_ld_alpha_are_not_compared(trained):
     (comparison,) = neuron_po.evaluate(trained(), trained(loss__ld_alpha=0.0))["comparisons"]
-    assert list(comparison["metrics"]) == ["likelihood_accuracy_after"]
+    assert list(comparison["metrics"]) == ["matched_accuracy", "likelihood_accuracy_after"]
 
 
 def test_ktos_margin_is_trainings_and_needs_both_classes(trained):
@@ -253,13 +258,13 @@ def test_ktos_margin_is_trainings_and_needs_both_classes(trained):
     assert "margin" not in only_set(neuron_po.evaluate(run, data=[row for row in votes if row["label"]]))
 
 
-def test_equal_answers_tie_even_under_a_judge_that_never_repeats_a_score():
-    runs = [[[Completion(text, "stop")] for text in texts] for texts in (("same", "same"), ("same", "other"))]
-    contest = Generations([[SimpleNamespace(output={"prompt": "why"})]], runs)
-    assert contest.rewards(lambda rows: [range(len(row["responses"])) for row in rows]).tolist() == [[[0, 0], [0, 1]]]
-
-
-def test_an_interval_that_is_only_rounding_is_drawn_as_a_point():
-    found = {"examples": 0, "judged": 6, "length_after": {"value": 3.0, "low": 3 - 1e-15, "high": 3 + 1e-15}}
-    result = {"runs": [{"name": "run", "sets": {"new": found}}], "comparisons": [], "answers": {}, "warnings": []}
+def test_equal_answers_tie_even_under_a_judge_that_never_repeats_a_score(trained):
+    counter = itertools.count()
+    result = neuron_po.evaluate(
+        trained(train__learning_rate=1e-9),
+        judge=lambda completions, **_: [next(counter) for _ in completions],
+        max_new_tokens=2,
+    )
+    assert only_set(result)["win_rate"]["value"] == 0.5
+    # Its interval of the change in length is only rounding, which an axis must not stretch.
     assert 'class="range" x1="50%" x2="50%"' in render(result)

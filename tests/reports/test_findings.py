@@ -1,7 +1,6 @@
 """Each finding rests on what it claims, and an overlay says what it cannot show. The logs are written by hand."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -102,9 +101,9 @@ def test_the_report_shows_the_share_of_the_peak_and_the_cost_only_where_the_chip
 
 
 def test_runs_of_one_name_are_told_apart():
-    assert distinct_names([Path("/runs/a"), Path("/other/b")]) == ["a", "b"]
-    assert distinct_names([Path("/runs/a/out"), Path("/runs/b/out")]) == ["a/out", "b/out"]
-    assert distinct_names([Path("/runs/a"), Path("/runs/a")]) == ["a", "a (2)"]
+    assert distinct_names(["/runs/a", "/other/b/adapter", "s3://x/a/"]) == ["a", "b/adapter", "s3://x/a"]
+    assert distinct_names(["/runs/a/out", "/runs/b/out"]) == ["a/out", "b/out"]
+    assert distinct_names(["/runs/a", "/runs/a"]) == ["a", "a (2)"]
 
 
 def on_policy(groups=(), **curves):
