@@ -75,17 +75,3 @@ def _reading_job(model: "Model | None", given: "DataSource", reading: dict[str, 
     dataset = host.dataset.model_copy(update=own | {key: getattr(host.dataset, key) for key in host.dataset.given()})
     columns = host.dataset.columns if has_columns else given.fitting_columns(model.job)
     return given.as_data_of(model.job.model_copy(update={"dataset": dataset}), columns)
-
-
-def open_reward_run(run: Any, overrides: Overrides) -> Any:
-    from neuron_po.rewards.models import open_reward_model
-
-    return open_reward_model(str(reward_sources(run)[0].source), overrides).run  # type: ignore[union-attr]
-
-
-def rank_into(run: Any, given: "DataSource", columns: Any, target: Path, overwrite: bool) -> dict[str, Any]:
-    from neuron_po.commands.arguments import launch_alone
-    from neuron_po.learner import ranking
-
-    arguments = {"source": asdict(given), "columns": columns, "output": str(target), "overwrite": overwrite}
-    return launch_alone(ranking.rank, run.job, run=str(run.path), **arguments)
