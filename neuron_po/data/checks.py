@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from neuron_po.data.examples import CONTRADICTIONS, DUPLICATES, TOO_LONG, TRAINED_ON, Examples, unmarked
+from neuron_po.data.examples import Examples, unmarked
 from neuron_po.data.mixture import Mixture
+from neuron_po.data.selection import CONTRADICTIONS, DUPLICATES, TOO_LONG, TRAINED_ON
 from neuron_po.data.tokenize.entries import Tally
 from neuron_po.errors import Refused
 from neuron_po.job import Job

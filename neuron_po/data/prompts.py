@@ -80,7 +80,7 @@ def _is_chat(encoder: Encoder, raw: RawRecord) -> bool:
 def _prompt(encoder: Encoder, raw: RawRecord, number: int) -> Prompt:
     renderer = encoder.renderer
     record, columns = encoder.parser.read_prompt(raw)
-    text = encoder.texter.prompt(record, columns.notes).prompt
+    text = encoder.text_builder.prompt(record, columns.notes).prompt
     output = prompt_record(record, columns)
     assert isinstance(raw.content, dict)
     return Prompt(
@@ -91,6 +91,6 @@ def _prompt(encoder: Encoder, raw: RawRecord, number: int) -> Prompt:
         options=renderer.variables | record.template_options,
         columns=raw.content,
         output={name: value for name, value in output.items() if column_key(name) not in GENERATED_COLUMNS},
-        text_hash=prompt_text_hash(record),
+        text_hash=prompt_text_hash(record, encoder.job.dataset.system),
         prefill=record.prefill,
     )

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from neuron_po.data.cutting import LengthLimits
-from neuron_po.data.examples import Examples, Selection
+from neuron_po.data.examples import Examples
+from neuron_po.data.selection import Selection
 from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Tally, starts_of
 from neuron_po.data.tokenize.store import Store

@@ -13,12 +13,7 @@ from neuron_po.data.sources.sources import Reader
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from tests.support import tiny
-from tests.support.data import Planned, assistant, byte_level_chat, user
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    return byte_level_chat(tmp_path_factory.mktemp("tokenizer"))
+from tests.support.data import Planned, assistant, system, user
 
 
 def rankings(count):
@@ -86,6 +81,7 @@ def test_a_prompt_has_one_text_hash_in_every_layout_and_template(chat):
         hashed("Why is it red?"),
         hashed("why  is it RED?\n", chat_template="none"),
         hashed([user("Why is it red?")], system="Be brief.", template=tiny.WITH_BOS),
+        hashed([system("Be brief."), user("Why is it red?")], system="Be brief."),
         hashed(None, (transcript + " yes", transcript + " no")),
     }
     assert len(same) == 1 and hashed("Why is it blue?") not in same

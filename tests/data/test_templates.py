@@ -141,11 +141,12 @@ def test_arguments_go_in_as_the_template_wants_them_and_keep_their_values(planne
 def test_the_jobs_system_and_variables_yield_to_a_rows_own(planned):
     rows = [{"prompt": "Q", "completion": "A"}]
     rows.append(rows[0] | {"system": "own", "chat_template_kwargs": {"mood": "sad"}})
-    made = planned(rows, "sft", template(ask="{{ mood }}"), system="job", chat_template_kwargs={"mood": "glad", "x": 1})
+    made = planned(rows, "sft", template(ask="{{ mood }}"), system="job", chat_template_kwargs={"mood": "glad"})
     assert [prompt for prompt, _ in made.texts] == [
         f"<system>{text}{END}<user>Q{END}<assistant>{mood}" for text, mood in (("job", "glad"), ("own", "sad"))
     ]
-    assert made.unused == {"dataset.chat_template_kwargs.x": 2}
+    with pytest.raises(Refused, match=r"dataset\.chat_template_kwargs\.mod: .* no such variable"):
+        planned(rows, "sft", template(ask="{{ mood }}"), chat_template_kwargs={"mod": "glad"})
 
 
 def test_one_file_has_one_format_whichever_row_comes_first(planned):

@@ -11,7 +11,7 @@ from typing import Any
 from neuron_po.data.formats.turns import ASSISTANT, USER, Turn
 from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize import tags
-from neuron_po.data.tokenize.accounting import Accounts
+from neuron_po.data.tokenize.coverage import Coverage
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import TAG, holds, without_opened_tags
 
@@ -20,39 +20,39 @@ EXCERPT_TURNS = 4
 
 
 @dataclass(slots=True)
-class Stretch:
+class Segment:
     text: str
     scored: bool
 
 
 @dataclass(slots=True)
 class AnswerWriter:
-    """For one row."""
+    """For one record."""
 
     renderer: Renderer
     options: dict[str, Any]
-    accounts: Accounts
+    coverage: Coverage
 
-    def continuation(self, prompt: list[Turn], asked: str, answer: list[Turn]) -> list[Stretch]:
+    def continuation(self, prompt: list[Turn], asked: str, answer: list[Turn]) -> list[Segment]:
         """`asked` is the prompt as generation sees it."""
         if len(answer) == 1:
-            return [Stretch(self._written(prompt, asked, answer[0]), answer[0].trained)]
+            return [Segment(self._written(prompt, asked, answer[0]), answer[0].trained)]
         turns = prompt + answer
         whole = self._render(turns)
         places = [place for place, turn in enumerate(turns) if turn.role == ASSISTANT]
         first, last = places.index(len(prompt)), len(places) - 1
-        stretches, cursor = self._walk(turns, [len(prompt)], whole, 0, asked)
+        segments, cursor = self._walk(turns, [len(prompt)], whole, 0, asked)
         # Finding a turn renders all that precede it, so a long conversation is taken in excerpts.
         for start in range(first + 1, last, EXCERPT_TURNS):
             block = range(start, min(start + EXCERPT_TURNS, last))
             found = self._from_excerpt(turns, places, block) if last > 3 * EXCERPT_TURNS else []
-            text = "".join(stretch.text for stretch in found)
+            text = "".join(segment.text for segment in found)
             if found and whole.startswith(text, cursor):
                 cursor += len(text)
             else:
                 found, cursor = self._walk(turns, places[block.start : block.stop], whole, cursor)
-            stretches += found
-        return stretches + (self._walk(turns, places[-1:], whole, cursor)[0] if first < last else [])
+            segments += found
+        return segments + (self._walk(turns, places[-1:], whole, cursor)[0] if first < last else [])
 
     def opening(self, prompt: list[Turn], asked: str, prefill: Turn) -> str:
         """What follows `asked` up to the end of `prefill`, in an answer that opens with it."""
@@ -63,21 +63,21 @@ class AnswerWriter:
 
     def _walk(
         self, turns: list[Turn], places: list[int], whole: str, cursor: int, asked: str | None = None
-    ) -> tuple[list[Stretch], int]:
-        """Two stretches for each of some consecutive assistant turns, and where the last ends in `whole`."""
-        stretches = []
+    ) -> tuple[list[Segment], int]:
+        """Two segments for each of some consecutive assistant turns, and where the last ends in `whole`."""
+        segments = []
         for place in places:
             between, text, cursor = self._in_history(turns, place, whole, cursor, asked)
             other = place - 1
             while asked is None and turns[other].role != ASSISTANT:
-                self.accounts.check_text(turns[other], between)
-                self.accounts.check_details(turns[other], between)
+                self.coverage.check_text(turns[other], between)
+                self.coverage.check_details(turns[other], between)
                 other -= 1
-            stretches += [Stretch(between, False), Stretch(text, turns[place].trained)]
+            segments += [Segment(between, False), Segment(text, turns[place].trained)]
             asked = None
-        return stretches, cursor
+        return segments, cursor
 
-    def _from_excerpt(self, turns: list[Turn], places: list[int], block: range) -> list[Stretch]:
+    def _from_excerpt(self, turns: list[Turn], places: list[int], block: range) -> list[Segment]:
         """`places` are the assistant's turns, and `block` indexes them. Empty if the template refuses the excerpt.
 
         It keeps what templates go by: the opening, the block's neighbours, the last question and the last answer.
@@ -117,8 +117,8 @@ class AnswerWriter:
             return "", written, end
         # A turn that has become history may be written differently.
         text = whole[start:end]
-        self.accounts.check_text(replace(turn, text=without_opened_tags(turn.text, seen)), text, turn.trained)
-        self.accounts.check_details(turn, text, turn.trained)
+        self.coverage.check_text(replace(turn, text=without_opened_tags(turn.text, seen)), text, turn.trained)
+        self.coverage.check_details(turn, text, turn.trained)
         return "" if is_first else whole[cursor:start], text, end
 
     def _written(self, before: list[Turn], asked: str, turn: Turn) -> str:
@@ -134,7 +134,7 @@ class AnswerWriter:
         if not whole.startswith(asked) or not self._is_whole(text, turn, asked):
             text = self._written_apart(_marked_at_end(before), asked, turn)
         if turn.reasoning or turn.calls or turn.keys:
-            self.accounts.check_details(turn, asked[-tags.NEAR :] + text if turn.keys else text, turn.trained)
+            self.coverage.check_details(turn, asked[-tags.NEAR :] + text if turn.keys else text, turn.trained)
         return text
 
     def _is_whole(self, text: str, turn: Turn, asked: str) -> bool:
@@ -152,7 +152,7 @@ class AnswerWriter:
         text = self._after_mark([*marked, replace(turn, text=_STAND_IN, reasoning="")])
         lead, found, rest = text[tags.shared_opening(header, text) :].partition(_STAND_IN)
         if not found:
-            raise self.accounts.loss(f"answer {turn.text!r:.40} in {turn.column!r}")
+            raise self.coverage.loss(f"answer {turn.text!r:.40} in {turn.column!r}")
         if any(tag in own for tag in TAG.findall(lead)):
             lead = ""
         return without_opened_tags(lead + own, asked) + rest

@@ -1,4 +1,4 @@
-"""From rows to token ids: where the prompt ends, and which tokens are scored."""
+"""From records to token ids: where the prompt ends, and which tokens are scored."""
 
 import json
 from array import array
@@ -20,13 +20,13 @@ from neuron_po.data.formats.parser import UNTRAINED, Reading, RecordParser
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.values import as_weight, spelling
 from neuron_po.data.sources.raw import BadRecord, RawRecord, is_blank
-from neuron_po.data.tokenize.boundary import Stretch
+from neuron_po.data.tokenize.boundary import Segment
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.prompt_record import prompt_record
 from neuron_po.data.tokenize.prompt_spans import Span
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.text_hashes import options_hash, prompt_text_hash, text_hash
-from neuron_po.data.tokenize.texts import Texter, Texts
+from neuron_po.data.tokenize.texts import TextBuilder, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.job.data import Source
@@ -48,7 +48,7 @@ class Encoder:
         self.parser = RecordParser(
             job, transcripts, renderer.name is not None, renderer.wraps_text, mode == "each_answer"
         )
-        self.texter = Texter(renderer, transcripts, self.is_reward_model)
+        self.text_builder = TextBuilder(renderer, transcripts, self.is_reward_model)
         tokenizer = renderer.tokenizer
         self.eos, self.eos_id, self.pad_id = tokenizer.eos_token, tokenizer.eos_token_id, renderer.reward_pad_id
         self.unknown, self.unknown_id = tokenizer.unk_token, tokenizer.unk_token_id
@@ -73,7 +73,7 @@ class Encoder:
         if self.mode == "prompts":
             return self._read_prompt(raw, number, tally)
         reading = self.parser.read(raw)
-        made = [self.texter.example(record, reading.notes) for record in reading.records]
+        made = [self.text_builder.example(record, reading.notes) for record in reading.records]
         scope = self.job.dataset.score_prompts
         if self.mode == "examples" and (
             scope == "always" or (scope == "conversations" and "prompt" not in reading.used)
@@ -96,11 +96,12 @@ class Encoder:
             if is_blank(group := column_value(raw, data.split_by)):
                 raise BadRecord("is missing or blank, and dataset.split_by names it", data.split_by)
             record.group = spelling(group)
-        texts = self.texter.prompt(record, columns.notes)
+        texts = self.text_builder.prompt(record, columns.notes)
         about = {"record": prompt_record(record, columns, with_system=False), "is_plain": record.is_plain}
         texts.record, texts.columns = replace(record, answers=[]), json.dumps(about, default=str).encode()
         tally.layouts[f"prompts; as {'plain text' if record.is_plain else 'chat turns'}"] += 1
         tally.chats += not record.is_plain
+        tally.note(columns.notes)
         return [texts]
 
     def _reads(self, raw: RawRecord) -> bool:
@@ -112,7 +113,7 @@ class Encoder:
     def _tokenize(self, pending: list[tuple[int, Texts]], tally: Tally) -> Encoded:
         encodings = iter(self.renderer.encode([text for _, one in pending for text in self._to_encode(one)]))
         ids, entries, answer_entries, spans = array("i"), [], list[tuple[int, ...]](), list[Span]()
-        rows_with_unknown, columns = set(), bytearray()
+        with_unknown, columns, system = set(), bytearray(), self.job.dataset.system
         for row, one in pending:
             record, asked = one.record, next(encodings)
             prompt, length, answers = self._split(one, asked, [next(encodings) for _ in one.answers])
@@ -121,7 +122,7 @@ class Encoder:
                 answers = [prompt[:length] + [max(token, ~token) for token in answers[0]]]
                 length, own_spans = 0, []
             if self._has_unknown(one, [prompt, *answers]):
-                rows_with_unknown.add(row)
+                with_unknown.add(row)
             entries.append(
                 (
                     *(row, 0, len(ids), length, len(answer_entries), len(answers), len(spans), len(own_spans)),
@@ -130,7 +131,7 @@ class Encoder:
                     *(marker_tokens(length, own_spans), record.value, record.weight),
                     xxh3_64_intdigest(record.group.encode(errors="replace")) if record.group else 0,
                     hash_ids(prompt if one.prompt or not answers else answers[0]),
-                    *(prompt_text_hash(record), options_hash(record), len(columns), len(one.columns)),
+                    *(prompt_text_hash(record, system), options_hash(record, system), len(columns), len(one.columns)),
                 )
             )
             spans += own_spans
@@ -140,9 +141,9 @@ class Encoder:
                 ids.fromlist(tokens)
                 hashes = hash_ids(tokens), text_hash(answer.content)
                 answer_entries.append((len(tokens), answer.rank, answer.place, _unscored(tokens), *hashes))
-        if rows_with_unknown:
+        if with_unknown:
             caution = f"the tokenizer has no token for some characters, which are trained as {self.unknown}"
-            tally.cautions[caution] += len(rows_with_unknown)
+            tally.cautions[caution] += len(with_unknown)
         arrays = np.array(entries, ENTRY), np.array(answer_entries, ANSWER)
         return Encoded(
             np.array(ids, np.int32),
@@ -155,8 +156,8 @@ class Encoder:
     def _to_encode(self, one: Texts) -> Iterator[str]:
         """An answer is tokenized after its prompt, unless an encoder reads that."""
         yield one.prompt
-        for stretches in one.answers:
-            yield ("" if self.renderer.for_encoder else one.prompt) + "".join(stretch.text for stretch in stretches)
+        for segments in one.answers:
+            yield ("" if self.renderer.for_encoder else one.prompt) + "".join(segment.text for segment in segments)
 
     def _split(self, one: Texts, asked: Encoding, wholes: list[Encoding]) -> tuple[Ids, int, list[Ids]]:
         """The prompt's ids, how many of them open every sequence, and the rest of each sequence."""
@@ -170,12 +171,12 @@ class Encoder:
         lengths = (_shared_length(prompt, sequence) for sequence in sequences)
         shared = 0 if renderer.for_encoder else min(lengths, default=len(prompt))
         answers = []
-        for place, (answer, stretches, whole) in enumerate(zip(one.record.answers, one.answers, wholes, strict=True)):
+        for place, (answer, segments, whole) in enumerate(zip(one.record.answers, one.answers, wholes, strict=True)):
             ids = sequences[place][shared:]
             if plain and one.sampled[place] is None and (answer.finished or self.is_reward_model):
-                ids = self._closed(ids, stretches[0].text)
-            elif len(stretches) > 1 or not stretches[0].scored:
-                ids = _masked(ids, whole.offsets, 0 if renderer.for_encoder else len(one.prompt), stretches)
+                ids = self._closed(ids, segments[0].text)
+            elif len(segments) > 1 or not segments[0].scored:
+                ids = _masked(ids, whole.offsets, 0 if renderer.for_encoder else len(one.prompt), segments)
             # transformers reads a reward at the last token that is not padding, also where padding is EOS.
             answers.append(_without_trailing(ids, self.pad_id) if self.is_reward_model else ids)
         return prompt, len(prompt) if renderer.for_encoder else shared, answers
@@ -235,11 +236,11 @@ def _count(reading: Reading, number: int, tally: Tally) -> None:
     tally.answers_left_out += reading.answers_left_out
 
 
-def _masked(ids: Ids, offsets: list[tuple[int, int]], start: int, stretches: list[Stretch]) -> Ids:
-    """A token belongs to the stretch that it ends in. `ids` are the last of the tokens that have these `offsets`."""
-    bounds = list(accumulate((len(stretch.text) for stretch in stretches), initial=start))
+def _masked(ids: Ids, offsets: list[tuple[int, int]], start: int, segments: list[Segment]) -> Ids:
+    """A token belongs to the segment that it ends in. `ids` are the last of the tokens that have these `offsets`."""
+    bounds = list(accumulate((len(segment.text) for segment in segments), initial=start))
     ends = ([0] * len(ids) + [end for _, end in offsets])[len(offsets) :]
-    scored = np.array([False, *(stretch.scored for stretch in stretches)])[np.searchsorted(bounds, ends)]
+    scored = np.array([False, *(segment.scored for segment in segments)])[np.searchsorted(bounds, ends)]
     return np.where(scored, ids, np.invert(np.array(ids, np.int32))).tolist()
 
 

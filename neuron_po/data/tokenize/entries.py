@@ -1,4 +1,4 @@
-"""What is stored of tokenized rows."""
+"""What is stored of tokenized records."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -55,26 +55,26 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Tally:
-    """What became of some rows, besides their tokens."""
+    """What became of some records, besides their tokens."""
 
     rows: int = 0
     dropped: dict[str, list[int]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    """The first few malformed rows' messages."""
+    """The first few malformed records' messages."""
     layouts: Counter[str] = field(default_factory=Counter)
     unused: Counter[str] = field(default_factory=Counter)
-    """Each place that does not reach the tokens, and in how many rows."""
+    """Each place that does not reach the tokens, and in how many records."""
     remedies: dict[str, str] = field(default_factory=dict)
     """For the places that look as if they mattered."""
     cautions: Counter[str] = field(default_factory=Counter)
     answers_left_out: int = 0
     chats: int = 0
     could_be_chats: int = 0
-    """Rows of plain strings that would be turns in a file of chats, under a model's template."""
+    """Records of plain strings that would be turns in a file of chats, under a model's template."""
     guessed_prompts: int = 0
     """Records with no prompt but the words that their answers open with."""
     mapped_roles: Counter[str] = field(default_factory=Counter)
-    """In how many rows each role of `dataset.columns` has a value."""
+    """In how many records each role of `dataset.columns` has a value."""
 
     def drop(self, row: int, reason: str) -> None:
         self.dropped.setdefault(reason, []).append(row)
@@ -116,7 +116,7 @@ class Tally:
 
 @dataclass
 class Encoded:
-    """A chunk of rows. An answer's token that is context only is stored as `~id`, which is negative."""
+    """A chunk of records. An answer's token that is context only is stored as `~id`, which is negative."""
 
     ids: np.ndarray
     entries: np.ndarray

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from neuron_po.data.formats.transcripts import turn_texts
 from neuron_po.data.formats.turns import SYSTEM_ROLES, USER, Turn
 from neuron_po.data.sources.raw import BadRecord
-from neuron_po.data.tokenize.accounting import Accounts
+from neuron_po.data.tokenize.coverage import Coverage
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import words_end, words_start
 
@@ -29,14 +29,14 @@ class SpanFinder:
         self.renderer = renderer
         self._outlines: dict[tuple[Any, ...], Outline | None] = {}
 
-    def find(self, turns: list[Turn], options: dict[str, Any], prompt: str, accounts: Accounts) -> list[Span]:
-        """Also accounts for every turn. A short text may be found by chance, so the outline must have it too."""
+    def find(self, turns: list[Turn], options: dict[str, Any], prompt: str, coverage: Coverage) -> list[Span]:
+        """Also checks that every turn is there: in the outline too, as a short text may be found by chance."""
         outline = self._outline(turns, options) or dict.fromkeys(range(len(turns)), "")
         for place, turn in enumerate(turns):
             if place not in outline:
-                accounts.check_text(turn, "")
+                coverage.check_text(turn, "")
             if turn.reasoning or turn.calls or turn.keys:
-                accounts.check_details(turn, prompt)
+                coverage.check_details(turn, prompt)
         spans, cursor, follows_moved_system = list[Span](), 0, False
         for place, lead in outline.items():
             turn = turns[place]
@@ -44,7 +44,7 @@ class SpanFinder:
             start = prompt.find(lead + text, cursor)
             start = start + len(lead) if start >= 0 else prompt.find(text, cursor)
             if start < 0:
-                accounts.check_text(turn, prompt)
+                coverage.check_text(turn, prompt)
             elif text:
                 is_moved_system = place == 0 and turn.role in SYSTEM_ROLES and bool(spans)
                 opens = is_moved_system or (turn.role == USER and not follows_moved_system)

@@ -1,8 +1,6 @@
 """The job's tokenizer: its chat template, the tokens that it adds and trains, and where answers stop."""
 
-import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, cached_property
@@ -16,20 +14,12 @@ from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, USER, Turn
 from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize.dialect import PROBE_WORD, Dialect, Message, find_dialect, probe_call
 from neuron_po.data.tokenize.tags import TAG
-from neuron_po.data.tokenize.tokenizer_files import load_tokenizer, model_file, model_settings, template_in
+from neuron_po.data.tokenize.tokenizer_files import declared_stops, load_tokenizer, model_file, template_in
+from neuron_po.data.tokenize.vocabulary import TEMPLATE_TOKENS, set_special_tokens, set_template, token_id
 from neuron_po.errors import Refused, first_line
 from neuron_po.files import digest_json
 from neuron_po.job import Job
 
-# Each template's special tokens. The last ends a turn; Zephyr and Alpaca use the model's own EOS.
-TEMPLATE_TOKENS = {
-    "chatml": ["<|im_start|>", "<|im_end|>"],
-    "llama_3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
-    "zephyr": [],
-    "gemma": ["<start_of_turn>", "<end_of_turn>"],
-    "phi_3": ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
-    "alpaca": [],
-}
 # A template may refuse a conversation with a system turn, or one without.
 _QUESTIONS = ([Turn(USER, "Q")], [Turn(SYSTEM, "S"), Turn(USER, "Q")])
 _ANSWER = Turn(ASSISTANT, "ANSWER")
@@ -217,13 +207,13 @@ def load_renderer(job: Job, source: str, date: str) -> Renderer:
         # A model that also reads images may keep its template with its processor.
         if tokenizer.chat_template is None and (path := model_file(folder, "chat_template.json")):
             tokenizer.chat_template = template_in(path)
-    _set_special_tokens(tokenizer, data.special_tokens)
+    set_special_tokens(tokenizer, data.special_tokens)
     probe = tokenizer("a").input_ids
     bos = probe[:1] if len(probe) > 1 and probe[0] == tokenizer.bos_token_id else []
     size, own_eos = len(tokenizer), tokenizer.eos_token_id
-    name, special = _set_template(tokenizer, data.chat_template, bool(bos))
+    name, special = set_template(tokenizer, data.chat_template, bool(bos))
     listed = job.lora.trainable_tokens
-    trained = special if listed == "auto" else [_token_id(tokenizer, token) for token in listed]
+    trained = special if listed == "auto" else [token_id(tokenizer, token) for token in listed]
     added = list(range(size, len(tokenizer)))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -231,69 +221,9 @@ def load_renderer(job: Job, source: str, date: str) -> Renderer:
     renderer = Renderer(
         tokenizer, name, wraps, date, bos, added, sorted({*trained, *added}), [], data.chat_template_kwargs
     )
-    ids, renderer.stop_strings = _declared_stops(folders, size)
+    ids, renderer.stop_strings = declared_stops(folders, size)
     own = renderer.template_stops()
     renderer.stop_ids = list(dict.fromkeys([*own[:1], tokenizer.eos_token_id, own_eos, *own[1:], *ids]))
     if not own and (marker := TAG.search(renderer.closing)):
         renderer.stop_strings.append(marker[0])
     return renderer
-
-
-def _set_special_tokens(tokenizer: Any, tokens: Mapping[Any, str]) -> None:
-    opens_with_bos = "bos_token" in tokens and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    for name, token in tokens.items():
-        if tokenizer.backend_tokenizer.token_to_id(token) is None:
-            raise Refused(f"dataset.special_tokens.{name}: {token!r} is not in the vocabulary.")
-        if name == "bos_token" and opens_with_bos and token != tokenizer.bos_token:
-            raise Refused(f"dataset.special_tokens.{name}: tokenizer.json opens every text with {tokenizer.bos_token}.")
-        setattr(tokenizer, name, token)
-
-
-def _declared_stops(folders: list[str], vocabulary: int) -> tuple[list[int], list[str]]:
-    """The ids and the strings at which transformers ends an answer."""
-    ids, strings = list[int](), list[str]()
-    for folder in folders:
-        name = "generation_config.json"
-        if (settings := model_settings(folder, name)) is None:
-            settings = model_settings(folder, name := "config.json") or {}
-            settings = (settings.get("text_config") or {}) | settings
-        for key, kind, found in (("eos_token_id", int, ids), ("stop_strings", str, strings)):
-            given = settings.get(key)
-            listed = given if isinstance(given, list) else [] if given is None else [given]
-            if not all(type(stop) is kind for stop in listed):
-                raise Refused(f"model: `{key}` in {folder}/{name} cannot be used. Mend it, or remove it.")
-            found += listed
-    return [number for number in ids if 0 <= number < vocabulary], strings
-
-
-def _set_template(tokenizer: Any, choice: str, adds_bos: bool) -> tuple[str | None, list[int]]:
-    """Return the template's name, and those of its tokens that the model cannot have learned."""
-    had_template = tokenizer.chat_template is not None
-    if choice == "model" and not had_template:
-        raise Refused(f"dataset.chat_template: the model has none. Use one of {', '.join(TEMPLATE_TOKENS)}.")
-    if choice in ("auto", "model", "none"):
-        return "model" if had_template and choice != "none" else None, []
-    if choice not in TEMPLATE_TOKENS:
-        try:
-            tokenizer.chat_template = template_in(Path(choice))
-        except (OSError, UnicodeDecodeError) as error:
-            names = ", ".join(("auto", "model", "none", *TEMPLATE_TOKENS))
-            raise Refused(f"dataset.chat_template: use {names} or a Jinja file ({first_line(error)}).") from None
-        return os.path.basename(choice), []
-    text = (Path(__file__).parent / "templates" / f"{choice}.jinja").read_text(encoding="utf-8")
-    tokenizer.chat_template = "{{- bos_token -}}\n" * adds_bos + text
-    tokens = TEMPLATE_TOKENS[choice] or [tokenizer.eos_token]
-    vocabulary = tokenizer.get_vocab()
-    tokenizer.add_tokens([token for token in tokens if token not in vocabulary], special_tokens=True)
-    tokenizer.eos_token = tokens[-1]
-    return choice, [] if had_template else tokenizer.convert_tokens_to_ids(tokens)
-
-
-def _token_id(tokenizer: Any, token: str | int) -> int:
-    if isinstance(token, int) and token < len(tokenizer):
-        return token
-    if isinstance(token, str) and token not in tokenizer.get_vocab() and token in str(tokenizer.chat_template):
-        tokenizer.add_tokens([token], special_tokens=True)
-    if token not in (vocabulary := tokenizer.get_vocab()):
-        raise Refused(f"lora.trainable_tokens: {token!r} is in neither the vocabulary nor the chat template.")
-    return vocabulary[token]

@@ -51,7 +51,7 @@ def shared_opening(first: str, second: str) -> int:
 
 
 def last_agreement(text: str, other: str) -> int:
-    """Where in `text` the last stretch ends that `other` has too, in the same order. Spaces alone are no stretch."""
+    """Where in `text` the last segment ends that `other` has too, in the same order. Spaces alone are no segment."""
     if other.startswith(text):
         return len(text)
     skipped = max(shared_opening(text, other) - NEAR, 0)

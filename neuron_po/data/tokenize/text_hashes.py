@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from neuron_po.data.formats.records import Record
 from neuron_po.data.formats.transcripts import turn_texts
-from neuron_po.data.formats.turns import Content
+from neuron_po.data.formats.turns import SYSTEM, Content, Turn
 from neuron_po.data.tokenize.tags import words_end, words_start
 
 # The alpaca template joins an instruction and its input with this.
@@ -23,17 +23,24 @@ def text_hash(content: Content) -> int:
     return xxh3_64_intdigest(" ".join(words).encode(errors="replace"))
 
 
-def prompt_text_hash(record: Record) -> int:
-    """A bare text has no prompt, and stands for itself."""
-    return text_hash(record.prompt or (record.answers[0].content if record.answers else ""))
+def prompt_text_hash(record: Record, system: str | None) -> int:
+    """`system` is `dataset.system`. A bare text has no prompt, and stands for itself."""
+    if record.is_plain:
+        return text_hash(record.prompt or (record.answers[0].content if record.answers else ""))
+    return text_hash([turn for turn in record.prompt if not _is_the_jobs(turn, system)])
 
 
-def options_hash(record: Record) -> int:
+def options_hash(record: Record, system: str | None) -> int:
     """Of what tells apart two records with the same prompt."""
-    system = [turn.text for turn in record.prompt if turn.column == "dataset.system"] if not record.is_plain else []
-    if not system and not record.template_options:
+    added = [turn.text for turn in record.turns if _is_the_jobs(turn, system)]
+    if not added and not record.template_options:
         return 0
-    return xxh3_64_intdigest(json.dumps([system, record.template_options], sort_keys=True, default=str).encode())
+    return xxh3_64_intdigest(json.dumps([added, record.template_options], sort_keys=True, default=str).encode())
+
+
+def _is_the_jobs(turn: Turn, system: str | None) -> bool:
+    """By its text, since `generate` writes that turn into its records."""
+    return turn.role == SYSTEM and turn.text == system
 
 
 def _texts(content: Content) -> Iterator[str]:
@@ -42,6 +49,5 @@ def _texts(content: Content) -> Iterator[str]:
         yield from [text[words_start(text) : words_end(text)] for text in turns] or [content]
         return
     for turn in content:
-        if turn.column != "dataset.system":
-            yield from (turn.reasoning, turn.text)
-            yield from (json.dumps([call.name, call.arguments], sort_keys=True, default=str) for call in turn.calls)
+        yield from (turn.reasoning, turn.text)
+        yield from (json.dumps([call.name, call.arguments], sort_keys=True, default=str) for call in turn.calls)

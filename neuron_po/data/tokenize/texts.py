@@ -7,8 +7,8 @@ from neuron_po.data.formats.records import Answer, Record
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.turns import ASSISTANT
 from neuron_po.data.sources.raw import BadRecord
-from neuron_po.data.tokenize.accounting import Accounts
-from neuron_po.data.tokenize.boundary import AnswerWriter, Stretch
+from neuron_po.data.tokenize.boundary import AnswerWriter, Segment
+from neuron_po.data.tokenize.coverage import Coverage
 from neuron_po.data.tokenize.prompt_record import prefill_turn
 from neuron_po.data.tokenize.prompt_spans import Span, SpanFinder, transcript_spans
 from neuron_po.data.tokenize.renderer import Renderer
@@ -23,7 +23,7 @@ class Texts:
     spans: list[Span]
     prefill: str = ""
     """The end of `prompt` that lies inside the assistant's turn."""
-    answers: list[list[Stretch]] = field(default_factory=list)
+    answers: list[list[Segment]] = field(default_factory=list)
     sampled: list[list[int] | None] = field(default_factory=list)
     """For each answer, the ids that it was sampled as, if those are to be trained."""
     columns: bytes = b""
@@ -36,7 +36,7 @@ class Texts:
         self.scores_prompt = True
 
 
-class Texter:
+class TextBuilder:
     def __init__(self, renderer: Renderer, transcripts: Transcripts, is_reward_model: bool) -> None:
         """A reward model reads an answer at its end and never has to stop."""
         self.renderer, self.transcripts, self.is_reward_model = renderer, transcripts, is_reward_model
@@ -48,10 +48,10 @@ class Texter:
         if record.is_plain:
             is_transcript = self.transcripts.is_rendered(record.prompt)
             return Texts(record, record.prompt, transcript_spans(record.prompt) if is_transcript else [])
-        accounts, options = Accounts(self.renderer, notes), record.template_options
+        coverage, options = Coverage(self.renderer, notes), record.template_options
         text = self.renderer.write(record.prompt, options, ask=True)
-        spans = self.span_finder.find(record.prompt, options, text, accounts)
-        accounts.check_options(options, text)
+        spans = self.span_finder.find(record.prompt, options, text, coverage)
+        coverage.check_options(options, text)
         prefill = record.prefill and self._writer(record, notes).opening(record.prompt, text, prefill_turn(record))
         return Texts(record, text + prefill, spans, prefill)
 
@@ -61,13 +61,13 @@ class Texter:
             sampled = self._sampled(record, answer)
             texts.sampled.append(sampled)
             if sampled is not None or record.is_plain:
-                texts.answers.append([Stretch(answer.content if sampled is None else "", True)])
+                texts.answers.append([Segment(answer.content if sampled is None else "", True)])
             else:
                 texts.answers.append(self._answer(texts, answer, notes))
         return texts
 
     def _writer(self, record: Record, notes: Notes) -> AnswerWriter:
-        return AnswerWriter(self.renderer, record.template_options, Accounts(self.renderer, notes))
+        return AnswerWriter(self.renderer, record.template_options, Coverage(self.renderer, notes))
 
     def _sampled(self, record: Record, answer: Answer) -> list[int] | None:
         """None too if another tokenizer made the ids, or the text was edited since."""
@@ -82,7 +82,7 @@ class Texter:
         ends_in_stop_string = answer.finished and ids[-1] not in self.renderer.stop_ids
         return ids if written == text or (ends_in_stop_string and text and written.startswith(text)) else None
 
-    def _answer(self, texts: Texts, answer: Answer, notes: Notes) -> list[Stretch]:
+    def _answer(self, texts: Texts, answer: Answer, notes: Notes) -> list[Segment]:
         record, is_literal = texts.record, notes.data.literal
         turns = answer.content if is_literal else [self.renderer.dialect.with_reasoning(one) for one in answer.content]
         turn = turns[0]
@@ -92,21 +92,21 @@ class Texter:
         is_in_reasoning = self.renderer.opens_reasoning(turn.text) or self._opens(asked)
         if is_only_text and is_in_reasoning and (is_cut_off or record.prefill) and not is_literal:
             # A template would take unfinished reasoning for the answer, or space it in its own way.
-            stretches = [Stretch(turn.text.removeprefix(record.prefill) + self.renderer.closing, turn.trained)]
+            segments = [Segment(turn.text.removeprefix(record.prefill) + self.renderer.closing, turn.trained)]
         else:
-            stretches = self._writer(record, notes).continuation(record.prompt, asked, turns)
+            segments = self._writer(record, notes).continuation(record.prompt, asked, turns)
             if texts.prefill:
-                self._without_prefill(stretches, texts.prefill)
+                self._without_prefill(segments, texts.prefill)
         if is_cut_off:
-            stretches[-1].text = stretches[-1].text.removesuffix(self.renderer.closing)
+            segments[-1].text = segments[-1].text.removesuffix(self.renderer.closing)
         elif not self.is_reward_model:
             if not self.can_stop:
-                stretches[-1].text = self._with_stop(stretches[-1].text, notes)
-            self._match_reasoning(texts, stretches, notes)
-        return stretches
+                segments[-1].text = self._with_stop(segments[-1].text, notes)
+            self._match_reasoning(texts, segments, notes)
+        return segments
 
-    def _without_prefill(self, stretches: list[Stretch], prefill: str) -> None:
-        first = next(stretch for stretch in stretches if stretch.text)
+    def _without_prefill(self, segments: list[Segment], prefill: str) -> None:
+        first = next(segment for segment in segments if segment.text)
         if not first.text.startswith(prefill.rstrip()):
             raise BadRecord(
                 f"the chat template ({self.renderer.name}) writes something before the words that the prompt ends in, "
@@ -134,11 +134,11 @@ class Texter:
         tag = self.renderer.dialect.reasoning_tag
         return tag is not None and prompt[-NEAR:].rstrip().endswith(f"<{tag}>")
 
-    def _match_reasoning(self, texts: Texts, answer: list[Stretch], notes: Notes) -> None:
+    def _match_reasoning(self, texts: Texts, answer: list[Segment], notes: Notes) -> None:
         """A template's prompt may open reasoning, or close it at once. The answer must agree."""
         if not (tag := self.renderer.dialect.reasoning_tag) or notes.data.literal:
             return
-        closing, first = f"</{tag}>", next((stretch for stretch in answer if stretch.text), answer[0])
+        closing, first = f"</{tag}>", next((segment for segment in answer if segment.text), answer[0])
         if self._opens(texts.prompt) and closing not in first.text:
             # Or the answer would be trained as reasoning.
             first.text = f"\n{closing}\n\n{first.text}"

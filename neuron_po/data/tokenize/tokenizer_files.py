@@ -74,6 +74,23 @@ def template_in(path: Path) -> Any:
     return template
 
 
+def declared_stops(folders: list[str], vocabulary: int) -> tuple[list[int], list[str]]:
+    """The ids and the strings at which transformers ends an answer."""
+    ids, strings = list[int](), list[str]()
+    for folder in folders:
+        name = "generation_config.json"
+        if (settings := model_settings(folder, name)) is None:
+            settings = model_settings(folder, name := "config.json") or {}
+            settings = (settings.get("text_config") or {}) | settings
+        for key, kind, found in (("eos_token_id", int, ids), ("stop_strings", str, strings)):
+            given = settings.get(key)
+            listed = given if isinstance(given, list) else [] if given is None else [given]
+            if not all(type(stop) is kind for stop in listed):
+                raise Refused(f"model: `{key}` in {folder}/{name} cannot be used. Mend it, or remove it.")
+            found += listed
+    return [number for number in ids if 0 <= number < vocabulary], strings
+
+
 def _saved_by_5(settings: dict[str, Any]) -> bool:
     return (
         "backend" in settings

@@ -9,9 +9,10 @@ from neuron_po.data.formats.turns import ASSISTANT, Turn
 from neuron_po.data.sources.raw import BadRecord
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tags import after_reasoning, holds
+from neuron_po.errors import Refused
 
 
-class Accounts:
+class Coverage:
     """One record's."""
 
     def __init__(self, renderer: Renderer, notes: Notes) -> None:
@@ -55,6 +56,8 @@ class Accounts:
             elif not self.renderer.reads(name):
                 place = "chat_template_kwargs" if name in options else "dataset.chat_template_kwargs"
                 remedy = f"The chat template ({self.renderer.name}) has no such variable; remove it, or mend its name"
+                if name not in options and not self.notes.data.literal:
+                    raise Refused(f"{place}.{name}: {remedy}.")
                 self.notes.leave_out(f"{place}.{name}", remedy)
 
     def _leave_reasoning(self, turn: Turn, key: str, is_scored: bool) -> None:
