@@ -7,13 +7,14 @@ from typing import Any
 from neuron_po.commands.arguments import TrainResult, held_out_split
 from neuron_po.errors import Refused
 from neuron_po.job import Job, JobLike, Overrides, load_job
+from neuron_po.job.loading import in_the_configs_words
 from neuron_po.job.loss import FROM_PYTHON
 from neuron_po.learner.launch import command_line, launch
 from neuron_po.learner.process import as_guest
 from neuron_po.objectives.answers import Answers
 from neuron_po.reports.findings import findings
 from neuron_po.reports.trackers import require_clients
-from neuron_po.rewards import python_bridge, reward_sources
+from neuron_po.rewards import python_bridge, require_sources, reward_sources
 from neuron_po.runs.folder import ADAPTER, MERGED, REPORT
 from neuron_po.runs.view import RunView
 from neuron_po.storage.bucket import is_url
@@ -45,7 +46,8 @@ def train(
     arguments |= {"command": command_line(), "reward_bridge": python_bridge(loaded.reward)}
     if callbacks:
         arguments["listener"] = listener_for(callbacks)
-    with as_guest():
+    with as_guest(), in_the_configs_words(job, overrides):
+        require_sources(loaded.reward)
         from neuron_po.training.fit import fit
 
         if loss is not None:

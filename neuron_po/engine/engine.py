@@ -60,11 +60,14 @@ class LossTerms:
 
 
 class Engine:
-    def __init__(self, spec: EngineSpec, backend: Backend, weights: Weights | None) -> None:
-        """Without `weights` the model is all zeros, which traces the same graphs."""
+    def __init__(
+        self, spec: EngineSpec, backend: Backend, weights: Weights | None, sibling: "Engine | None" = None
+    ) -> None:
+        """Without `weights` the model is all zeros, which traces the same graphs. `sibling` lends its frozen ones."""
         self.spec, self.backend = spec, backend
         self.format = spec.format.as_one_row() if backend.skips_padding else spec.format
-        self.network = Network(spec.model_spec, backend, weights, spec.trains and spec.gradient_checkpointing)
+        checkpointing = spec.trains and spec.gradient_checkpointing
+        self.network = Network(spec.model_spec, backend, weights, checkpointing, sibling.network if sibling else None)
         self.programs = Programs(spec, self.network)
         self._shard_on_host = AdapterShard(self.network.shard, torch.Tensor.cpu)
         self._score = OnDevice(self.programs.score, backend)

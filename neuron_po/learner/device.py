@@ -18,13 +18,15 @@ class Device:
     backend: Backend
     ranks: Ranks
     graphs: Graphs
+    sibling: Engine | None = None
+    """An engine on the same backend and base model, whose frozen weights serve here too."""
     _loaded: tuple[list[Any], Engine] | None = None
 
     def engine(self, model: Model, trains: bool) -> Engine:
         """Models that differ only in their adapters' values and their hyperparameters share one."""
         if self._loaded is None or not self.holds(model, trains):
             self.unload()
-            engine = Engine(model.setup.spec(model.model_spec, trains), self.backend, model.weights)
+            engine = Engine(model.setup.spec(model.model_spec, trains), self.backend, model.weights, self.sibling)
             self._loaded = _engine_key(model), engine
         return self._loaded[1]
 
