@@ -19,6 +19,10 @@ class RunFailed(NeuronPoError, RuntimeError):
     """The run started and could not finish."""
 
 
+class Diverged(RunFailed):
+    """A loss, a gradient or a model's output is not finite."""
+
+
 class DeviceFault(RunFailed):
     """A device gave a wrong answer. The message holds no path or text of the user's."""
 
