@@ -141,13 +141,13 @@ def test_of_too_many_answers_the_best_the_worst_and_a_spread_stay(planned):
 
 def test_a_list_of_two_is_the_same_data_as_a_pair(planned):
     pair, listed = Q | {"chosen": "A", "rejected": "B"}, Q | {"responses": ["B", "A"], "scores": [0, 1]}
-    assert planned([pair]).examples.digests() == planned([listed]).examples.digests()
+    assert planned([pair]).examples.digest() == planned([listed]).examples.digest()
 
 
 def test_ties_and_weights_change_the_datas_identity(planned):
     record = Q | {"responses": ["A", "B", "C"], "scores": [2, 1, 0]}
     made = [planned([record | change], answers=3).examples for change in ({}, {"scores": [2, 1, 1]}, {"weight": 2})]
-    assert len({examples.digests()["dataset.train"] for examples in made}) == 3
+    assert len({examples.digest() for examples in made}) == 3
     assert [examples.weights.tolist() for examples in made] == [[1], [1], [2]]
 
 
