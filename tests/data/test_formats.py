@@ -1,6 +1,7 @@
 """Each format gives the ids of its plain equivalent."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -267,3 +268,22 @@ def test_turns_are_not_flattened_into_an_instruction(planned):
 def test_a_column_that_only_has_a_roles_name_is_left_unused(planned, objective, loss, record, extra):
     made = planned([record | extra], objective, loss=loss)
     assert made.texts == planned([record], objective, loss=loss).texts and list(made.unused) == list(extra)
+
+
+def test_a_source_has_its_own_columns_labels_and_system(job):
+    Path("votes.csv").write_text("ask;said;mark\nQ;A;top\nR;B;flop\n")
+    Path("more.jsonl").write_text(json.dumps({"prompt": "S", "completion": "C", "label": True}))
+    own = {"columns": {"response": "said", "label": "mark"}, "labels": {"desirable": "top", "undesirable": "flop"}}
+
+    def read(train):
+        return ids_of(job("kto", shape=[1, 256], dataset__train=train, todays_defaults=True))
+
+    with pytest.raises(Refused, match=r"prompt: NAME\} \(for this source alone"):
+        read([own | {"path": "votes.csv"}, "more.jsonl"])
+    own["columns"]["prompt"] = "ask"
+    plain = [
+        {"system": "be good", "prompt": "Q", "completion": "A", "label": True},
+        {"system": "be good", "prompt": "R", "completion": "B", "label": False},
+        {"prompt": "S", "completion": "C", "label": True},
+    ]
+    assert read([own | {"path": "votes.csv", "system": "be good"}, "more.jsonl"]) == read(plain)

@@ -370,3 +370,9 @@ def test_a_prompt_is_read_whatever_else_its_record_holds(record, expected):
 def test_a_prompt_does_not_lose_its_passage():
     with pytest.raises(Refused, match="context: passage"):
         parser("dpo").read_prompt(RawRecord("line 1", {"question": "Q", "passage": PROSE}))
+
+
+def test_a_generated_answer_is_text_whatever_it_looks_like():
+    cut_off = json.dumps(CHAT)[:-9]
+    record = GENERATED | {"prompt": CHAT[:2], "responses": [cut_off, "A"]}
+    assert shown(record) == f"u:Q [A] => a:AA | a:A{cut_off}"

@@ -236,7 +236,8 @@ class Columns:
     def setting(self, roles: dict[str, str], without: Collection[str] = ()) -> str:
         """The job's `dataset.columns` with these roles added, to be pasted."""
         kept = {role: name for role, name in self.data.columns.items() if role not in without}
-        return f"dataset.columns: {as_yaml(kept | roles)}"
+        scope = " (for this source alone, as its own `columns`)" if self.raw.in_mixture else ""
+        return f"dataset.columns: {as_yaml(kept | roles)}{scope}"
 
     def ambiguous(self, readings: list[dict[str, str]]) -> Refused:
         choices = "".join(f"\n  {self.setting(reading)}" for reading in readings)

@@ -165,7 +165,7 @@ class RecordParser:
         texts = [answer.content for answer in answers]
         # Whole transcripts beside a prompt column hold the prompt already.
         whole = all(self.transcripts.is_whole(text) and (prompt or "").strip() in text for text in texts)
-        if prompt is not None and not (whole and (prompt or len(answers) > 1)):
+        if prompt is not None and (example.is_sampled or not (whole and (prompt or len(answers) > 1))):
             return Record(prompt, answers)
         shared, rests = self.transcripts.split(texts)
         expected = "prompt" if columns.is_null("prompt") else "messages" if "messages" in columns.mapped else None
@@ -187,11 +187,13 @@ class RecordParser:
     def _as_turns(self, columns: Columns, example: RawExample, record: Record) -> RawExample:
         prompt, texts = record.prompt, [answer.content for answer in record.answers]
         if self.transcripts.is_rendered(prompt):
-            prompt, texts = split_turns(prompt, texts, columns.used.get("prompt", record.answers[0].column))
+            prompt, replies = split_turns(prompt, texts, columns.used.get("prompt", record.answers[0].column))
+            is_continued = prompt[-1].role == ASSISTANT
+            texts = [text if is_continued else text.lstrip() for text in texts] if example.is_sampled else replies
         elif example.prompt is None:  # The space at the split is the boundary, and neither side's.
             texts = [text.lstrip() for text in texts]
         answers = [replace(answer, content=text) for answer, text in zip(record.answers, texts, strict=True)]
-        return RawExample(prompt, answers, example.is_ranking)
+        return replace(example, prompt=prompt, answers=answers)
 
     def _split_chats(
         self, columns: Columns, example: RawExample, system: Turn | None, history: list[Turn], is_trained: bool
@@ -217,7 +219,7 @@ class RecordParser:
         if not self.data.literal:
             if asked and "messages" in columns.used:
                 _refuse_own_answer(columns, record)
-            records.continue_prefill(record, columns.notes)
+            records.continue_prefill(record, columns.notes, example.is_sampled)
         if self.data.system and not any(turn.role in SYSTEM_ROLES for turn in turns):
             turns.insert(0, Turn(SYSTEM, self.data.system, "dataset.system"))
         return record

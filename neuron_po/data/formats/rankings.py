@@ -9,7 +9,7 @@ from neuron_po.data.formats.columns import Columns
 from neuron_po.data.formats.notes import Origin
 from neuron_po.data.formats.records import Answer
 from neuron_po.data.formats.turns import ASSISTANT, Content, alternating, as_content, as_turns, looks_like_turns
-from neuron_po.data.formats.values import as_number, as_yaml, decoded, number_of
+from neuron_po.data.formats.values import as_number, as_yaml, checked_text, decoded, number_of
 from neuron_po.data.sources.raw import MAX_TURNS, BadRecord, column_key, is_blank
 from neuron_po.errors import Refused
 
@@ -41,12 +41,16 @@ def _lists_answers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, str | list) for item in value)
 
 
-def read_unordered(columns: Columns, name: str, read_apart: str | None = None) -> list[Answer]:
+def read_unordered(columns: Columns, name: str, is_sampled: bool, read_apart: str | None = None) -> list[Answer]:
     """`read_apart` is a key inside each answer that orders them, and so is not left unused."""
     items = listed_items(columns, name)
 
     def as_answers(_: Any, origin: Origin) -> list[Answer]:
-        return [Answer(_content(item, origin, read_apart), origin.column, place) for place, item in enumerate(items)]
+        contents = (
+            checked_text(item) if is_sampled and isinstance(item, str) else _content(item, origin, read_apart)
+            for item in items
+        )
+        return [Answer(content, origin.column, place) for place, content in enumerate(contents)]
 
     return columns.read("responses", as_answers, name)
 
@@ -58,14 +62,15 @@ def listed_items(columns: Columns, name: str) -> list[Any]:
     return items
 
 
-def read_listed(columns: Columns, name: str) -> list[Answer]:
+def read_listed(columns: Columns, name: str, is_sampled: bool) -> list[Answer]:
     """In the record's order, with their ranks."""
     items = listed_items(columns, name)
     order = order_column(columns, name)
     for role in () if order else ("scores", "ranks"):
         if columns.is_null(role) or columns.find(role):
             raise BadRecord(f"needs a list of {len(items)} numbers, one for each answer", columns.find(role) or role)
-    answers = read_unordered(columns, name, column_key(order[1].removeprefix(f"{name}.")) if order else None)
+    key = column_key(order[1].removeprefix(f"{name}.")) if order else None
+    answers = read_unordered(columns, name, is_sampled, read_apart=key)
     if order is None:
         _require_certain_order(columns, name, len(items))
         return [replace(answer, rank=answer.place) for answer in answers]

@@ -31,6 +31,8 @@ class RawExample:
     prompt: Content | None
     answers: list[Answer]
     is_ranking: bool = False
+    is_sampled: bool = False
+    """A model wrote the answers after this prompt, so each is only text, whatever it looks like."""
 
 
 @dataclass(slots=True)
@@ -151,19 +153,20 @@ def prompt_length(chats: list[list[Turn]], given: int, every_turn: bool, is_vote
     return length
 
 
-def continue_prefill(record: Record, notes: Notes) -> None:
+def continue_prefill(record: Record, notes: Notes, is_sampled: bool) -> None:
     """Where the prompt ends in an assistant's words, make them the opening of each answer."""
     prefill = record.prompt[-1]
     if prefill.role != ASSISTANT or prefill.calls or len(record.prompt) == 1:
         return
     record.prompt.pop()
     firsts = [answer.content[0] for answer in record.answers]
-    if any(turn.text == prefill.text for turn in firsts):  # That answer again, and no opening.
+    if not is_sampled and any(turn.text == prefill.text for turn in firsts):  # That answer again, and no opening.
         return
     if prefill.text and any(turn.reasoning for turn in firsts):
         raise BadRecord("has reasoning, which cannot follow the words that the prompt gives it", firsts[0].column)
     note_dropped_copies([replace(prefill, reasoning="")], firsts, notes)
-    opening = "" if all(turn.text.startswith(prefill.text) for turn in firsts) else prefill.text
+    is_repeated = not is_sampled and all(turn.text.startswith(prefill.text) for turn in firsts)
+    opening = "" if is_repeated else prefill.text
     record.prefill = prefill.text
     for answer, turn in zip(record.answers, firsts, strict=True):
         answer.content[0] = replace(turn, text=opening + turn.text, reasoning=prefill.reasoning + turn.reasoning)

@@ -1,7 +1,7 @@
 """The named formats. Each has a test, which only looks at a record, and a parser. The first that matches reads it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -103,7 +103,7 @@ def _is_generated(columns: Columns) -> bool:
 
 
 def _generated(columns: Columns) -> RawExample:
-    example = _list(columns)
+    example = _list(columns, is_sampled=True)
     columns.dismiss("logprobs")
     if columns.get("token_ids") is not None:
         count = len(rankings.listed_items(columns, "responses"))
@@ -132,12 +132,14 @@ def _has_a_best_answer(columns: Columns) -> bool:
     return not _is_answered(columns) and not _is_text(columns)
 
 
-def _list(columns: Columns) -> RawExample:
-    return _with_prompt(columns, rankings.read_listed(columns, _listed(columns)))
+def _list(columns: Columns, is_sampled: bool = False) -> RawExample:
+    answers = rankings.read_listed(columns, _listed(columns), is_sampled)
+    return replace(_with_prompt(columns, answers), is_sampled=is_sampled)
 
 
 def _unordered_list(columns: Columns) -> RawExample:
-    return _with_prompt(columns, rankings.read_unordered(columns, _listed(columns)))
+    answers = rankings.read_unordered(columns, _listed(columns), is_sampled=True)
+    return replace(_with_prompt(columns, answers), is_sampled=True)
 
 
 def _listed(columns: Columns) -> str:

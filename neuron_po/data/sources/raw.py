@@ -30,6 +30,8 @@ class RawRecord:
     """From a table, where a list of turns can only be written out as text."""
     from_arrow: bool = False
     """Arrow gives every object of a column the keys of all the others, with null."""
+    in_mixture: bool = False
+    """Its source is one of several, each of which may have its own settings."""
 
     @property
     def is_empty(self) -> bool:

@@ -55,6 +55,7 @@ class Reader:
             found = _open(source, key) if source else [item]
             parts = [part if isinstance(part, Path | Snapshot) else self._snapshot(part) for part in found]
             self._opened.append(_Opened(source, parts))
+        self._is_mixture = len(self._opened) > 1
 
     @property
     def sources(self) -> list[tuple[list[Path | Snapshot], int | None]]:
@@ -103,7 +104,9 @@ class Reader:
                 _file_records(part, known_columns) if isinstance(part, Path) else part.records(self.key)
                 for part in one.parts
             )
-            yield from islice(chain.from_iterable(map(_like_the_first, files)), one.max_records)
+            for record in islice(chain.from_iterable(map(_like_the_first, files)), one.max_records):
+                record.in_mixture = self._is_mixture
+                yield record
 
 
 def as_reader(given: Any, key: str) -> Reader:
