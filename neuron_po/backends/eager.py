@@ -96,6 +96,10 @@ class Backend:
         """In place, for a buffer from `donated`."""
         return buffer.scatter_(dim, index, values)
 
+    def address(self, tensor: torch.Tensor) -> int | None:
+        """Of its buffer on the device; None where the runtime does not tell."""
+        return tensor.data_ptr() or None
+
     def uncompiled(self) -> AbstractContextManager[Any]:
         """Run blocks without torch.compile, which cannot hand keys and values from one call to the next."""
         return torch.compiler.set_stance("force_eager") if self.choice.compile else nullcontext()

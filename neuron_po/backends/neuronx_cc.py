@@ -1,6 +1,7 @@
 """trn1's compiler: extract graphs without running them, then compile them with AWS's parallel compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -126,4 +127,5 @@ def _is_done(graph: Path) -> bool:
 def _explain(graph: Path, log: Path) -> str:
     text = log.read_text(errors="replace")
     remedy = next((remedy for word, remedy in _REMEDIES.items() if word in text), _UNKNOWN)
-    return f"Graph {graph.name} did not compile; its log is {log}\n{remedy}"
+    code = f" ({found[0]})" if (found := re.search(r"NCC_[A-Z]+\d+", text)) else ""
+    return f"Graph {graph.name} did not compile; its log is {log}{code}\n{remedy}"

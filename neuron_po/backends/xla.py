@@ -69,6 +69,12 @@ class XlaBackend(Backend):
         """Programs stay pure. Under replay the result takes the donated buffer's place."""
         return buffer.scatter(dim, index, values)
 
+    def address(self, tensor: torch.Tensor) -> int | None:
+        try:
+            return torch_xla._XLAC._unsafe_buffer_pointer(tensor)
+        except (RuntimeError, ValueError):
+            return None
+
     def softmax(self, scores: torch.Tensor) -> torch.Tensor:
         return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
 

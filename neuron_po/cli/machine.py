@@ -69,14 +69,18 @@ def _prices(texts: list[str]) -> dict[str, float] | float:
 @app.command()
 def doctor(
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Train a tiny model, and compare it with the CPU.")
+        bool, typer.Option("--self-test", help="Run tiny jobs on the device, and compare them with the CPU.")
     ] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Self-test only one job, on each layout of ranks.")] = False,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The self-test's results. Default: neuron-po-self-test.json.")
+    ] = None,
     backend: Annotated[str, typer.Option(help="The backend for --self-test.")] = "auto",
     cache_dir: CacheDir = None,
     as_json: Json = False,
 ) -> None:
     """Check this machine's devices, packages, variables and disks."""
-    result = neuron_po.doctor(self_test=self_test, backend=backend, cache_dir=cache_dir)
+    result = neuron_po.doctor(self_test=self_test, backend=backend, cache_dir=cache_dir, quick=quick, report=report)
     if not printed_json(result, as_json):
         lines = [
             f"{one['check']:<20} {one['found']}" + f"\n  PROBLEM: {one['remedy']}" * bool(one["remedy"])
@@ -85,7 +89,9 @@ def doctor(
         lines += [
             f"{'passed' if one['passed'] else 'FAILED'}  {one['case']}: {one['found']}" for one in result["self_test"]
         ]
-        print_text("\n".join(["Paste this into a bug report:", "```", *lines, "```"] if self_test else lines))
+        if result["report"]:
+            lines.append(f"Please send us {result['report']}. It holds versions, results and timings only.")
+        print_text("\n".join(lines))
     raise typer.Exit(not all(case["passed"] for case in result["self_test"]))
 
 

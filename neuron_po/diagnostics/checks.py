@@ -19,6 +19,7 @@ from neuron_po.version import __version__
 
 Check = dict[str, str | None]
 TESTED = {"torch": ("2.9.", "2.13."), "transformers": ("4.57.", "5."), "peft": ("0.17.", "0.22.")}
+PACKAGES = (*TESTED, "torch-xla", *AWS_PACKAGES)
 NATIVE_RELEASE = "2.14.3.0."
 MIN_FREE_DISK = 10 * GIB
 HARMFUL = {
@@ -52,7 +53,7 @@ def _devices(instance: hardware.Instance | None) -> Check:
 
 def _packages(instance: hardware.Instance | None) -> Iterator[Check]:
     pins = instance.chip.pins if instance and instance.chip else {}
-    for package in (*TESTED, "torch-xla", *AWS_PACKAGES):
+    for package in PACKAGES:
         if version := installed(package):
             yield _check(package, version, _package_remedy(package, version, pins))
 

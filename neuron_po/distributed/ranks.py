@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 
 from neuron_po import console
+from neuron_po.distributed import calls
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.distributed.nodes import Node
-from neuron_po.errors import NeuronPoError, Refused, RunFailed, explain
+from neuron_po.errors import NeuronPoError, RunFailed, explain
 
 # One rank may compile, tokenize or merge for hours while the others wait.
 TIMEOUT = timedelta(hours=12)
@@ -117,12 +118,11 @@ class Ranks:
 
     def _publish(self, error: Exception) -> NeuronPoError | None:
         """Return another rank's failure if that came first."""
-        known = explain(error)
-        text = str(known) if known else f"Rank {self.rank} failed: {type(error).__name__}: {error}"
-        own = json.dumps([self.rank, known.exit_status if known else 1, text])
+        known = explain(error) or RunFailed(f"Rank {self.rank} failed: {type(error).__name__}: {error}")
+        own = json.dumps(calls.describe(known) | {"rank": self.rank})
         with contextlib.suppress(dist.DistError):
             if (first := self.store.compare_set(_FAILURE, "", own).decode()) != own:
-                return _failure(first)
+                return calls.rebuild(json.loads(first))
         return None
 
     def _watch(self, finished: threading.Event, parent: int) -> None:
@@ -133,7 +133,7 @@ class Ranks:
                 if os.getppid() != parent:
                     failure = RunFailed("The process that started this rank is gone.")
                 elif store and store.check([_FAILURE]):
-                    failure = _failure(store.get(_FAILURE).decode())
+                    failure = calls.rebuild(json.loads(store.get(_FAILURE)))
             except dist.DistError:
                 failure = RunFailed("The first node is gone. Run the same command again to resume.")
         if failure and not finished.wait(GRACE_SECONDS):
@@ -141,8 +141,3 @@ class Ranks:
             # torchrun ends a node's ranks as soon as one exits, so the one that speaks goes first.
             time.sleep(0 if self.leads_node else GRACE_SECONDS)
             os._exit(failure.exit_status)
-
-
-def _failure(published: str) -> NeuronPoError:
-    _, status, text = json.loads(published)
-    return Refused(text) if status == Refused.exit_status else RunFailed(text)

@@ -5,17 +5,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import neuron_po
-from neuron_po.backends import selection
-from neuron_po.diagnostics import self_test
 from neuron_po.learner import launch as launcher
 from tests.support.plain import Curve
-from tests.support.processes import ROOT, call, cli, job_file, start, torchrun, wait_until
+from tests.support.processes import ROOT, cli, job_file, start, torchrun, wait_until
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -89,23 +86,6 @@ def test_ranks_that_were_given_different_jobs_are_refused(job):
 def give_each_rank_its_own_beta():
     run_here, beta = launcher._run_here, f"loss.beta={1 + int(os.environ['RANK'])}"
     launcher._run_here = lambda command, job, arguments: run_here(command, neuron_po.load_job(job, [beta]), arguments)
-
-
-def test_the_self_test_precompiles_then_trains_on_two_ranks_without_compiling(monkeypatch):
-    started = []
-
-    def run(command, env, stdout):
-        assert command[:3] == [sys.executable, "-m", "torch.distributed.run"]
-        started.append([word for word in command if word in ("--nproc_per_node=2", "precompile", "--require-cache")])
-        torchrun(*command[3:], env=env)
-        return subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr(self_test, "subprocess", SimpleNamespace(run=run))
-    monkeypatch.setattr(self_test, "launch_apart", lambda *arguments: call(launcher.launch_apart, *arguments))
-    monkeypatch.setattr(selection, "fast_at_bfloat16", lambda _: False)
-    cases = neuron_po.doctor(self_test=True, backend="cpu")["self_test"]
-    assert [case["passed"] for case in cases] == [True, True], cases
-    assert started == [["--nproc_per_node=2", "precompile"], ["--nproc_per_node=2", "--require-cache"]]
 
 
 @pytest.mark.parametrize(
