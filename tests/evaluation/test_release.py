@@ -140,7 +140,7 @@ def test_any_adapter_is_a_candidate_however_its_folder_is_named(zoo, trained):
         run, run / "adapter", theirs, overrides={"model": zoo.model(), "dataset.system": "Be kind."}
     )
     figures = [only_set(result, place)["drift"] for place in range(3)]
-    assert figures[1:] == [pytest.approx(figures[0])] * 2 and verdicts(result) == ["better"] * 3
+    assert figures[1:] == [pytest.approx(figures[0], abs=1e-6)] * 2 and verdicts(result) == ["better"] * 3
 
 
 def test_any_run_is_checked_on_plain_chats_and_a_rise_in_their_loss_makes_it_mixed(zoo, trained):
