@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 import neuron_po
-from neuron_po.cli.common import Json, print_text, printed_json
+from neuron_po.cli.common import JobArgument, Json, Overrides, print_text, printed_json
 from neuron_po.commands.evaluate import JUDGE_PROMPTS, RETAIN_TOLERANCE, set_name
 from neuron_po.errors import Refused
 from neuron_po.job import Job
-from neuron_po.reports import leaderboard
+from neuron_po.reports import leaderboard, sweep_view
 
 app = typer.Typer()
 
@@ -93,6 +93,42 @@ def evaluate(
         leaderboard.print_result(result)
         print_text(f"Page: {output}")
     if result["gate"] and not result["gate"]["passed"]:
+        raise typer.Exit(GATE_FAILED)
+
+
+@app.command()
+def sweep(
+    job: JobArgument,
+    vary: Annotated[
+        list[str],
+        typer.Option(metavar="KEY=A,B,C", help="Such as train.learning_rate=5e-5,2e-4. Repeat it for a grid."),
+    ],
+    overrides: Overrides = None,
+    halving: Annotated[bool, typer.Option(help="Stop the worse trials early.")] = True,
+    judge: Judge = None,
+    judge_prompts: JudgePrompts = JUDGE_PROMPTS,
+    retain: Retain = None,
+    retain_tolerance: RetainTolerance = RETAIN_TOLERANCE,
+    require_cache: Annotated[bool, typer.Option("--require-cache", help="Refuse to compile anything.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start every trial again.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a job under several settings on one loaded model, and name the best."""
+    result = neuron_po.sweep(
+        job,
+        vary=vary,
+        halving=halving,
+        judge=judge,
+        judge_prompts=judge_prompts,
+        retain=_sets(retain or [], "--retain"),
+        retain_tolerance=retain_tolerance,
+        overrides=overrides or (),
+        require_cache=require_cache,
+        overwrite=overwrite,
+    )
+    if not printed_json(result, as_json):
+        sweep_view.print_result(result)
+    if result["best"] is None:
         raise typer.Exit(GATE_FAILED)
 
 

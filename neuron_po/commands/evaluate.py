@@ -81,8 +81,7 @@ def evaluate(
             judging = Judging(rollout_for(jobs, drawn), seed, judge_prompts)
         if output is not None:
             read = [one.source.as_data_of(jobs[0]) for one in sets + retained if one.source]
-            files = [source.source.rpartition(":")[0] for source in sources if isinstance(source.source, str)]
-            require_safe_output(local_output(output), jobs + read, filter(None, files))
+            require_safe_output(local_output(output), jobs + read, function_files(sources))
 
         # All that can be refused is read before a model is loaded.
         by_set = [entries_for(runs, one, judging) for one in sets]
@@ -142,6 +141,10 @@ def rollout_for(jobs: list[Job], given: Mapping[str, Any]) -> Rollout:
 
 def judge_name(sources: list[RewardSource]) -> str | None:
     return " + ".join(getattr(one.source, "__name__", str(one.source)) for one in sources) or None
+
+
+def function_files(sources: list[RewardSource]) -> list[Path]:
+    return [Path(one.source.rpartition(":")[0]) for one in sources if one.is_function and isinstance(one.source, str)]
 
 
 def require_tolerance(tolerance: Any) -> None:

@@ -1,5 +1,6 @@
 """`--judge`: each run and its start answer the same prompts, and a reward scores the answers."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ from neuron_po.files import digest_json
 from neuron_po.job.on_policy import Rollout
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.sampling import FINISH_REASONS, RESPONSES, TOKEN_IDS, Completion, seed_of
-from neuron_po.rewards import Reward
+from neuron_po.rewards import Reward, open_reward
+from neuron_po.rewards.functions import Bridge
 
 Answer = dict[str, Any]
 """`text`, `tokens`, `finish_reason` and `reward`, which is None where the judge gave none."""
@@ -27,6 +29,24 @@ class Judging:
     rollout: Rollout
     seed: int
     most_prompts: int
+
+
+class Judge:
+    """A reward that is opened when it is first needed, since a reward model loads beside the policy."""
+
+    def __init__(self, sources: list[Any], bridge: Bridge | None) -> None:
+        self._sources, self._bridge, self._stack = sources, bridge, ExitStack()
+        self._reward: Reward | None = None
+
+    def beside(self, learner: Learner, questions: "Questions") -> Reward:
+        if self._reward is None:
+            columns = {name for record in questions.records for name in record}
+            opened = open_reward(self._sources, learner.ranks, bridge=self._bridge, columns=columns, policy=learner)
+            self._reward = self._stack.enter_context(opened)
+        return self._reward
+
+    def close(self) -> None:
+        self._stack.close()
 
 
 @dataclass

@@ -12,6 +12,7 @@ from neuron_po.learner.open import Model
 from neuron_po.model.weights.adapter import unflatten
 from neuron_po.reports.findings import findings
 from neuron_po.runs.prompts import Seen, seen_prompts
+from neuron_po.runs.view import RunView
 
 TRAINED, START, BASE = range(3)
 """Places in a lineage."""
@@ -54,8 +55,7 @@ class EvaluatedRun:
         return np.isin(prompts, self.seen.trained) | np.isin(prompts, self.seen.chosen_on)
 
     def damage_in_training(self) -> list[str]:
-        found = findings(self.model.run.view()) if self.model.run else []
-        return [f"{one.title} in training. {one.evidence}" for one in found if one.is_damage]
+        return damage_found(self.model.run.view()) if self.model.run else []
 
     @property
     def baseline_key(self) -> object:
@@ -64,6 +64,10 @@ class EvaluatedRun:
         if objective.needs_reference:
             return job.type, self.reference_key, objective.needs_baseline, objective.tail_weight
         return job.type, None if objective.is_reward_model else objective.losses
+
+
+def damage_found(view: RunView) -> list[str]:
+    return [f"{one.title} in training. {one.evidence}" for one in findings(view) if one.is_damage]
 
 
 def model_key(model: Model, adapter: Tensor) -> str:

@@ -12,7 +12,7 @@ from neuron_po import console
 from neuron_po.data.examples import Example
 from neuron_po.data.schedule import Schedule
 from neuron_po.engine.programs import COLUMNS, LOGP, SCORE
-from neuron_po.errors import RunFailed
+from neuron_po.errors import Diverged
 from neuron_po.evaluation.figures import Figures, PolicyScores, RewardScores, Scores
 from neuron_po.evaluation.intervals import Tally
 from neuron_po.evaluation.pairs import AnswerTable
@@ -26,10 +26,6 @@ from neuron_po.learner.minibatch import Minibatch, resized
 RECORDS_NAMED = 20
 
 Arrays = dict[str, np.ndarray]
-
-
-class NotFiniteScores(RunFailed):
-    """A model gives an answer no finite score."""
 
 
 class Store(dict[str, Any]):
@@ -95,15 +91,19 @@ def _own_key(run: EvaluatedRun, reading: Reading) -> str:
 
 
 def score_run(run: EvaluatedRun, learner: Learner, reading: Reading, places: list[int], store: Store) -> None:
-    """Under the models at `places` in its lineage. A separate reference must be in `store` already."""
-    batch = _minibatch(run, reading)
+    """Under the models at `places` in its lineage."""
+    examples, records = [reading.examples[number] for number in reading.numbers], reading.examples.rows[reading.numbers]
     for place in places:
         if (key := stored_as(run, run.lineage[place], reading.key)) not in store:
             whose = run.name if place == TRAINED else f"the model before {run.name}"
-            store[key] = _score(learner, run.adapter(place), batch.examples, batch.records, whose)
+            store[key] = _score(learner, run.adapter(place), examples, records, whose)
+
+
+def score_objective(run: EvaluatedRun, learner: Learner, reading: Reading, store: Store) -> None:
+    """Each example's accuracy and margin. The run's scores, and a separate reference's, must be in `store`."""
     if not is_read_as_trained(run, reading):
         return
-    objective = learner.objective
+    objective, batch = learner.objective, _minibatch(run, reading)
     if objective.needs_reference:
         score_reference(run, learner, reading, store)
         batch.reference = store[stored_as(run, run.reference_key, reading.key)]["sums"][..., [SCORE]]
@@ -131,7 +131,7 @@ def _score(learner: Learner, adapter: Tensor, examples: list[Example], records: 
             token_logps.append(found[..., COLUMNS:][np.arange(longest) < counts[part, :, None]].astype(np.float32))
             advance(len(found))
     if len(broken := np.unique(records[~np.isfinite(sums).all((1, 2))])):
-        raise NotFiniteScores(
+        raise Diverged(
             f"Under {whose}, the scores of records {broken[:RECORDS_NAMED].tolist()} are not finite. "
             "Check the model's and the adapter's weights, or set precision=float32."
         )

@@ -1,7 +1,6 @@
 """The part of `evaluate` that needs a device. Runs with the same graphs take turns on one loaded model."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 
 from neuron_po.data.saved import open_examples, save_examples
 from neuron_po.distributed.ranks import Ranks
-from neuron_po.evaluation import judge, scores
-from neuron_po.evaluation.judge import Questions
+from neuron_po.evaluation import scores
+from neuron_po.evaluation.judge import Judge, Questions, answer
 from neuron_po.evaluation.runs import EvaluatedRun
 from neuron_po.evaluation.scores import Store
 from neuron_po.evaluation.sets import Reading, job_as
@@ -23,7 +22,7 @@ from neuron_po.learner.graphs import Graphs
 from neuron_po.learner.launch import launch_on
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.open import Model
-from neuron_po.rewards import open_reward, python_bridge
+from neuron_po.rewards import python_bridge
 
 
 @dataclass
@@ -35,30 +34,27 @@ class Task:
     """In its lineage: the models that score the readings."""
     readings: list[Reading] = field(default_factory=list)
     questions: list[Questions] = field(default_factory=list)
+    with_training_figures: bool = True
 
 
-def run_on_device(tasks: list[Task], device: Device, store: Store, sources: Sequence[Any], bridge: Any) -> None:
-    """Every rank ends with the same `store`. `sources` and `bridge` are the judge's."""
+def run_on_device(tasks: list[Task], device: Device, store: Store, judge: Judge) -> None:
+    """Every rank ends with the same `store`."""
     for task in tasks:
-        if not task.run.is_reward_model and (separate := task.run.model.reference):
+        if task.with_training_figures and (separate := task.run.model.reference):
             for reading in task.readings:
                 if not scores.has_reference(task.run, reading, store):
                     scores.score_reference(task.run, Learner.on(separate, device), reading, store)
-    with ExitStack() as stack:
-        reward = None
-        for task in tasks:
-            learner = Learner.on(task.run.model, device)
-            if task.questions and reward is None:
-                columns = {name for questions in task.questions for record in questions.records for name in record}
-                opened = open_reward(sources, device.ranks, bridge=bridge, columns=columns, policy=learner)
-                reward = stack.enter_context(opened)
-            for reading in task.readings:
-                scores.score_run(task.run, learner, reading, task.places, store)
-            for questions in task.questions:
-                assert reward is not None
-                judge.answer(task.run, learner, questions, reward, store)
-            # Its model must be free to leave the device before the next one comes.
-            del learner
+    for task in tasks:
+        _run(task, Learner.on(task.run.model, device), store, judge)
+
+
+def _run(task: Task, learner: Learner, store: Store, judge: Judge) -> None:
+    for questions in task.questions:
+        answer(task.run, learner, questions, judge.beside(learner, questions), store)
+    for reading in task.readings:
+        scores.score_run(task.run, learner, reading, task.places, store)
+        if task.with_training_figures:
+            scores.score_objective(task.run, learner, reading, store)
 
 
 def run_tasks(tasks: list[Task], sources: list[RewardSource], scratch: Path) -> Store:
@@ -110,8 +106,8 @@ def _run_on_ranks(
 ) -> dict[str, Any]:
     models = [first, *(Model.reopened(load_job(task["job"]), **task["model"]) for task in tasks[1:])]
     store = Store.read(Path(folder))
-    with open_device(Graphs(first.setup, ranks)) as device:
-        run_on_device(list(map(_read, tasks, models)), device, store, sources, bridge)
+    with open_device(Graphs(first.setup, ranks)) as device, closing(Judge(sources, bridge)) as judge:
+        run_on_device(list(map(_read, tasks, models)), device, store, judge)
     ranks.barrier()
     if ranks.leads:
         store.write(Path(folder))

@@ -9,9 +9,10 @@ from neuron_po import console
 from neuron_po.reports.figure_text import FIGURES, Report, against_start, between, parts_of, present, size, spelled
 
 WIDTH, GAP, LEAST_NAME_WIDTH = 80, "  ", 12
-_SHORT_LABELS = {
+SHORT_LABELS = {
     "win_rate": "Win rate",
     "matched_accuracy": "Matched accuracy",
+    "accuracy": "Accuracy",
     "loss_change": "Loss change",
     "squared_error_change": "Error change",
 }
@@ -68,7 +69,7 @@ def _short(verdict: str | None) -> str:
 def _verdict_columns(reports: list[Report]) -> Columns:
     columns = {"Vs. start": [_short(found["verdict"]) for found in reports]}
     for name in dict.fromkeys(found["decided_by"] for found in reports if found["decided_by"]):
-        columns[_SHORT_LABELS[name]] = [briefly(name, found) for found in reports]
+        columns[SHORT_LABELS[name]] = [briefly(name, found) for found in reports]
     return columns | {"Prompts": [str(found.get("judged", found["prompts"])) for found in reports]}
 
 

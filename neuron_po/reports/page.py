@@ -12,15 +12,21 @@ from neuron_po.reports.differences import cautions, differing_settings
 from neuron_po.reports.findings import findings
 from neuron_po.runs.view import RunView
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and three more for a sweep.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#999999")
 CHARTS = {
     "Reward": ("reward",),
     "Answer length (tokens)": ("completions/mean_length",),
     "Share of answers cut off": ("completions/clipped_ratio",),
     "Share of prompts whose answers all score alike": ("frac_reward_zero_std",),
     "Loss": ("loss",),
-    "Rewards of the training answers": ("rewards/chosen", "rewards/rejected", "min_reward", "mean_reward", "max_reward"),
+    "Rewards of the training answers": (
+        "rewards/chosen",
+        "rewards/rejected",
+        "min_reward",
+        "mean_reward",
+        "max_reward",
+    ),
     "Margin of chosen over rejected": ("rewards/margins", "margin"),
     "Accuracy": ("rewards/accuracies", "accuracy"),
     "Token accuracy": ("mean_token_accuracy",),
@@ -90,9 +96,12 @@ def _charts(runs: list[RunView]) -> list[dict[str, Any]]:
     return [chart for chart in charts if chart["data"]]
 
 
-def render(runs: list[RunView]) -> str:
+def render(runs: list[RunView], sweep: dict[str, Any] | None = None) -> str:
+    """Of a `sweep`'s trials, all are drawn and only the best is described."""
     return templates.get_template("report.html.jinja").render(
         runs=runs,
+        sweep=sweep,
+        described=[run for run in runs if not sweep or run.name == sweep["best"]],
         settings=differing_settings([run.job for run in runs]) if len(runs) > 1 else {},
         cautions=cautions(runs) if len(runs) > 1 else [],
         charts=_charts(runs),

@@ -1,0 +1,1 @@
+"""`sweep`: trials that take turns on one loaded model."""
