@@ -17,6 +17,7 @@ from neuron_po.model.network.frozen import FrozenTensors, WeightSource
 from neuron_po.model.network.heads import LanguageHead
 from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Lora, Vocabulary
 from neuron_po.model.network.mixture.routing import Routers
+from neuron_po.model.network.rotary import use_short_rotation
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.adapted import FrozenWeights
 from neuron_po.model.weights.weights import Weights
@@ -60,6 +61,8 @@ class Network:
         self.routers = Routers(model, model_spec, shard.size)
         names = {module: name for name, module in model.named_modules()}
         for block in hf_model.blocks(model):
+            if model_spec.shardable:
+                use_short_rotation(block.self_attn)
             if shard.size > 1:
                 connect(block, shard, backend)
             block.forward = backend.compile_block(block.forward)

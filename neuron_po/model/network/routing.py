@@ -1,1 +1,0 @@
-from neuron_po.model.network.mixture.routing import Routing, balancing_loss  # noqa: F401
