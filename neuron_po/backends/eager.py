@@ -16,7 +16,8 @@ from neuron_po.backends.remaking import remaking_cheap_tensors
 from neuron_po.backends.selection import Choice, fast_at_bfloat16
 from neuron_po.backends.widening import WidenedProducts
 from neuron_po.distributed.mesh import Layout, Mesh
-from neuron_po.distributed.ranks import TIMEOUT, Ranks
+from neuron_po.distributed.nodes import TIMEOUT
+from neuron_po.distributed.ranks import Ranks
 
 Program = Callable[..., tuple[torch.Tensor, ...]]
 Scope = Literal["tensor", "world"]

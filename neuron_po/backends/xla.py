@@ -14,7 +14,8 @@ from neuron_po import console
 from neuron_po.backends.eager import Backend, Program, Scope
 from neuron_po.backends.selection import Choice
 from neuron_po.distributed.mesh import Layout, Mesh
-from neuron_po.distributed.ranks import TIMEOUT, Ranks
+from neuron_po.distributed.nodes import TIMEOUT
+from neuron_po.distributed.ranks import Ranks
 from neuron_po.errors import DeviceFault, RunFailed, first_line
 
 _PRIVATE_CALLS = (

@@ -1,11 +1,19 @@
-"""A machine's place among several, and how it learns that another is gone."""
+"""A machine's place among several, where their ranks meet, and how it learns that another is gone."""
 
+import socket
 import threading
 import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+# One rank may compile, tokenize or merge for hours while the others wait.
+TIMEOUT = timedelta(hours=12)
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 120.0
 
 
@@ -16,6 +24,18 @@ class Node:
     address: str = "127.0.0.1"
     """The first node's, where the ranks meet."""
     port: int = 0
+
+
+def host_store(node: Node) -> "TCPStore":
+    """Where ranks meet. It listens before they start, so nothing can take its port meanwhile."""
+    from torch.distributed import TCPStore
+
+    if node.count > 1:
+        return TCPStore("127.0.0.1", node.port, is_master=True, wait_for_workers=False)
+    # torch's own would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Heartbeat:
@@ -40,8 +60,6 @@ class Heartbeat:
 
     def _beat(self) -> None:
         import torch.distributed as dist
-
-        from neuron_po.distributed.ranks import TIMEOUT
 
         node, launch_id = self.node, uuid.uuid4().hex
         keys = [f"neuron-po/heartbeat/{index}" for index in range(node.count)]

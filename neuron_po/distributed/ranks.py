@@ -4,11 +4,9 @@ import contextlib
 import itertools
 import json
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -18,24 +16,12 @@ import torch.distributed as dist
 from neuron_po import console
 from neuron_po.distributed import calls
 from neuron_po.distributed.mesh import is_a_rank
-from neuron_po.distributed.nodes import Node
+from neuron_po.distributed.nodes import TIMEOUT
 from neuron_po.errors import NeuronPoError, RunFailed, explain
 
-# One rank may compile, tokenize or merge for hours while the others wait.
-TIMEOUT = timedelta(hours=12)
 POLL_SECONDS, GRACE_SECONDS = 0.25, 1.5
 _FAILURE = "failure"
 _instances = itertools.count()
-
-
-def host_store(node: Node) -> dist.TCPStore:
-    """Where ranks meet. It listens before they start, so nothing can take its port meanwhile."""
-    if node.count > 1:
-        return dist.TCPStore("127.0.0.1", node.port, is_master=True, wait_for_workers=False)
-    # torch's own would listen on every interface.
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Ranks:

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self
 
 from neuron_po.distributed import calls
-from neuron_po.distributed.nodes import Heartbeat, Node
+from neuron_po.distributed.nodes import Heartbeat, Node, host_store
 from neuron_po.distributed.signals import handling
 from neuron_po.errors import Interrupted, RunFailed, explain
 
@@ -42,8 +42,6 @@ class Launcher:
     """Starts one node's ranks, once or several times. The first node holds the store at which all ranks meet."""
 
     def __init__(self, node: Node) -> None:
-        from neuron_po.distributed.ranks import host_store
-
         self._store = host_store(node) if node.index == 0 else None
         self.node = replace(node, port=self._store.port) if self._store else node
         self._heartbeat = Heartbeat(self.node) if node.count > 1 else None

@@ -14,8 +14,8 @@ from neuron_po.backends.check import run_check
 from neuron_po.backends.hardware import CHIPS
 from neuron_po.backends.selection import Choice
 from neuron_po.distributed.mesh import Layout, Mesh
-from neuron_po.distributed.nodes import Node
-from neuron_po.distributed.ranks import Ranks, host_store
+from neuron_po.distributed.nodes import Node, host_store
+from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.optimizer import AdamStep
 from neuron_po.errors import DeviceFault
 from tests.support import tiny, trees, trn1
