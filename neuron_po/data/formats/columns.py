@@ -80,7 +80,6 @@ class Columns:
     def __init__(self, raw: RawRecord, data: Data) -> None:
         if isinstance(raw.content, BadRecord):
             raise raw.content
-        data = data if isinstance(data, Data) else Data(columns=data)
         self.raw, self.data, self.notes = raw, data, Notes(raw.where, data)
         self.content = {str(name): value for name, value in raw.content.items()}
         self.names = _LITERAL_NAMES if data.literal else NAMES

@@ -113,7 +113,7 @@ class RecordParser:
         if not record.is_plain and len(record.answers) == 1:
             marks.refuse_marked_turns(columns, record.answers[0].content, is_imitated=self.takes.every_turn)
         # A model that was sampled may have stopped at once.
-        for one in reading.records if "finish_reason" not in columns.used else ():
+        for one in () if example.is_sampled else reading.records:
             best, opening = one.answers[0], "" if has_prompt else one.prompt
             is_empty = not (opening + best.content).strip() if one.is_plain else any(map(_says_nothing, best.content))
             if is_empty and (self.takes.value in (None, "margin") or (self.takes.value == "label" and one.value)):
