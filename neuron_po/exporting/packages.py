@@ -21,7 +21,7 @@ from neuron_po.files import FORMAT_VERSION, digest_files, names_under, read_json
 from neuron_po.job import Job
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG
-from neuron_po.model.weights.adapter import save_adapter
+from neuron_po.model.weights.adapter_files import save_adapter
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs import migrate, own_tokenizer
 from neuron_po.runs.exports import Progress, is_setting, require_replaceable

@@ -11,7 +11,7 @@ from neuron_po.exporting.files import BASE_CONFIG
 from neuron_po.model.describe.config import stored_settings
 from neuron_po.model.describe.config_compat import lost_before_5, rope_is_misread_before_5
 from neuron_po.model.describe.model_spec import ModelSpec
-from neuron_po.model.weights.adapter import whole_parameters
+from neuron_po.model.weights.adapter_files import whole_parameters
 
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 """What `--max-lora-rank` takes, from its default up."""

@@ -13,7 +13,7 @@ from neuron_po.distributed.ranks import Ranks
 from neuron_po.files import FORMAT_VERSION, check_version, digest_files, files_under, read_json, write_json
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
-from neuron_po.model.weights.adapter import flatten, save_adapter, save_tensors
+from neuron_po.model.weights.adapter_files import flatten, save_adapter, save_tensors
 from neuron_po.runs.folder import CHECKPOINT, CHECKPOINT_MARKER, RunFolder
 from neuron_po.runs.history import History
 

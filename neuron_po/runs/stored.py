@@ -16,7 +16,7 @@ from neuron_po.errors import Refused, first_line
 from neuron_po.job import Job, Overrides, load_job
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_WEIGHTS
-from neuron_po.model.weights.adapter import flatten
+from neuron_po.model.weights.adapter_files import flatten
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs import checkpoints, exports, migrate, own_tokenizer
 from neuron_po.runs.exports import Progress

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from neuron_po.exporting.merging import save_merged
 from neuron_po.job import Job
-from neuron_po.model.weights.adapter import save_adapter, start_values
+from neuron_po.model.weights.adapter import start_values
+from neuron_po.model.weights.adapter_files import save_adapter
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import describe_model
 
