@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xxhash
 
 from neuron_po import console
@@ -23,7 +22,7 @@ from neuron_po.job.documents import Document, assign, lookup
 from neuron_po.job.schema import JOB_FORMAT
 
 if TYPE_CHECKING:
-    # Every job passes through this file, and loading one must not wait for transformers.
+    # Jobs pass through this file, and loading one must not wait for NumPy or transformers.
     from neuron_po.data.examples import Examples
 
 _OLD_DEFAULTS = {
@@ -125,6 +124,8 @@ def _cut_as_plain_text(examples: "Examples") -> "Examples":
 
 def _data_digest(examples: "Examples", place: int) -> str:
     """Of a store's token ids, and of a table with a line for each example."""
+    import numpy as np
+
     store, slots = examples.stores[place], examples.job.dataset.answers or 2
 
     def by_slot(name: str, absent: int, dtype: str) -> np.ndarray:
