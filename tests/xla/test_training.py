@@ -197,7 +197,7 @@ def test_python_callers_get_a_process_of_its_own(job):
 
 
 def test_the_self_test_compares_tracing_and_replay_with_the_cpu():
-    cases = cli("doctor", "--self-test", "--backend", "xla", "--json").json()["self_test"]
+    cases = cli("doctor", "--self-test", "--quick", "--backend", "xla", "--json").json()["self_test"]
     assert [("replay=true" in case["case"], case["passed"]) for case in cases] == [(False, True), (True, True)]
 
 
