@@ -17,6 +17,7 @@ from neuron_po.commands.report import report
 from neuron_po.commands.sample import sample
 from neuron_po.commands.schema import job_schema
 from neuron_po.commands.score import score
+from neuron_po.commands.sweep import sweep
 from neuron_po.commands.train import train
 from neuron_po.errors import Interrupted, NeuronPoError, Refused, RunFailed
 from neuron_po.job import Job, load_job
@@ -58,6 +59,7 @@ __all__ = [
     "report",
     "sample",
     "score",
+    "sweep",
     "train",
 ]
 

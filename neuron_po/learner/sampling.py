@@ -19,7 +19,7 @@ from neuron_po.engine.engine import Engine
 from neuron_po.engine.sampler import Answer, Sampler
 from neuron_po.engine.spec import DecodeFormat
 from neuron_po.engine.state import AdapterState
-from neuron_po.errors import Refused, RunFailed
+from neuron_po.errors import Diverged, Refused
 from neuron_po.job import Job, load_job
 from neuron_po.job.on_policy import Rollout
 from neuron_po.learner.open import Model
@@ -129,7 +129,7 @@ class Completer:
             completions |= self.ranks.share(completions, group[0])
         found = [Completion(**completions[str(place)]) for place in range(len(answers))]
         if not all(math.isfinite(sum(one.logprobs)) for one in found):
-            raise RunFailed("The model's output is not finite. Check its weights, or set precision=float32.")
+            raise Diverged("The model's output is not finite. Check its weights, or set precision=float32.")
         return found
 
     def _blank(self, prompt: Sequence[int], seed: int, rollout: Rollout) -> Answer:

@@ -12,7 +12,7 @@ from neuron_po import console
 from neuron_po.backends.check import require_same_adapter
 from neuron_po.distributed.signals import StopRequest
 from neuron_po.engine.loss import Outcome
-from neuron_po.errors import Interrupted, RunFailed
+from neuron_po.errors import Diverged, Interrupted, RunFailed
 from neuron_po.learner.own_loss import LossFailed
 from neuron_po.reports import terminal
 from neuron_po.rewards import RewardFailed
@@ -157,7 +157,7 @@ class Loop:
     def _evaluate(self) -> None:
         history, outcome = self.history, self._held_out_outcome()
         if not math.isfinite(outcome.loss):
-            raise RunFailed(f"The evaluation loss after step {history.step} is not finite. Lower train.learning_rate.")
+            raise Diverged(f"The evaluation loss after step {history.step} is not finite. Lower train.learning_rate.")
         self._log("evaluation", _held_out(outcome))
         history.evaluations_since_best += 1
         cost = self.steps.held_out_cost(outcome)

@@ -10,7 +10,7 @@ from transformers import get_scheduler
 
 from neuron_po.data.schedule import Schedule, Step
 from neuron_po.engine.loss import Outcome, OwnLoss
-from neuron_po.errors import RunFailed
+from neuron_po.errors import Diverged
 from neuron_po.job.train import Train
 from neuron_po.learner.gradients import NotFinite
 from neuron_po.learner.learner import Learner
@@ -121,9 +121,9 @@ class Steps:
             self.reference.fill(batch, steps, first)
 
 
-def _not_finite(what: str, number: int, batch: Minibatch) -> RunFailed:
+def _not_finite(what: str, number: int, batch: Minibatch) -> Diverged:
     records = sorted(set(batch.records.tolist()))
-    return RunFailed(
+    return Diverged(
         f"The {what} of step {number + 1} is not finite, so the run stops without taking it. Its records, from 0: "
         f"{', '.join(map(str, records[:RECORDS_LISTED]))}{' ...' if records[RECORDS_LISTED:] else ''}. Check them, "
         "lower train.learning_rate, or set precision=float32; a changed job needs --overwrite."
