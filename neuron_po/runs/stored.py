@@ -94,6 +94,10 @@ class StoredRun:
 
     def renderer(self) -> Renderer | None:
         """The tokenizer and template that it trained with. None if it has no copy, so that the job's must do."""
+        return self._renderer
+
+    @cached_property
+    def _renderer(self) -> Renderer | None:
         if copy := own_tokenizer.find(self.folder):
             return own_tokenizer.load(copy, self.job, self.record, self.trained.file.parent)
         if migrate.may_use_jobs_tokenizer(self.record.format_1, self.folder.path):
