@@ -22,7 +22,7 @@ MACHINE_KEYS = {
 FREE_KEYS = {
     *MACHINE_KEYS,
     *("format_version", "output_dir", "packaging", "merged_dtype", "shape", "context", "packing", "dataset.num_proc"),
-    "rollout.slots",
+    *("scored_tokens", "rollout.slots"),
     *("train.logging_steps", "train.eval_steps", "train.save_steps", "train.save_minutes", "train.save_total_limit"),
     *("train.report_to", "train.generate_during_eval"),
 }
