@@ -56,6 +56,8 @@ class Backend:
         # Queries worth an attention call of their own.
         self.attention_block = 96 if choice.name == "cpu" else 1024
         self.most_explicit_keys = most_explicit_keys(choice)
+        # Whether softmax, norms and activations are single kernels. In a traced graph each of their steps is a pass.
+        self.fuses_softmax = self.most_explicit_keys < math.inf
         # A CPU is as fast on this many tokens as on more, and activations are most of its memory.
         self.most_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
         self._tensor_group: Any = None
