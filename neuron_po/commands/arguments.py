@@ -1,29 +1,22 @@
 """What the functions take for a path and a run."""
 
 import json
-import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neuron_po import console
-from neuron_po.backends.layout import worlds
-from neuron_po.backends.selection import choose_backend
 from neuron_po.distributed.mesh import is_a_rank
 from neuron_po.errors import Refused
 from neuron_po.files import is_stream
-from neuron_po.job import Job, Overrides, overridden_keys
-from neuron_po.learner.launch import OnRanks, launch, launch_apart
-from neuron_po.learner.locations import PathLike, RunLike, location, run_path  # noqa: F401
+from neuron_po.job import Job
+from neuron_po.learner.locations import PathLike, location
 from neuron_po.learner.process import as_guest
 from neuron_po.reports.findings import Finding
 from neuron_po.runs.inputs import require_safe_output
-
-if TYPE_CHECKING:
-    from neuron_po.generation.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,6 @@ class TrainResult:
         return str(self.output_dir)
 
 
-READING_KEYS = ("dataset", "shape", "packing", "context")
-
-
 @contextmanager
 def session(command: str | None = None) -> Iterator[Path]:
     """Yields a scratch folder. A `command` that is named cannot run under torchrun."""
@@ -56,14 +46,6 @@ def session(command: str | None = None) -> Iterator[Path]:
         raise Refused(f"`{command}` starts the ranks that it needs by itself. Run it without torchrun.")
     with as_guest(), tempfile.TemporaryDirectory(prefix="neuron-po-") as scratch:
         yield Path(scratch)
-
-
-def launch_alone(function: OnRanks, job: Job, **arguments: Any) -> dict[str, Any]:
-    """A compiler takes its settings once a process, and `evaluate` may need it for several runs."""
-    choice = choose_backend(job)
-    if choice.compiles:
-        return launch_apart(function, job, arguments, worlds(job, choice)[0].world, {})
-    return launch(function, job, **arguments)
 
 
 def require_counts(least: int = 1, **counts: Any) -> None:
@@ -75,23 +57,6 @@ def require_counts(least: int = 1, **counts: Any) -> None:
 def require_seed(seed: int) -> None:
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise Refused(f"seed: needs a whole number from 0 to {2**32 - 1} (got {seed!r}).")
-
-
-def checked_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int) -> "Sampling":
-    from neuron_po.generation.sampling import Sampling
-
-    require_counts(max_new_tokens=max_new_tokens)
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise Refused(f"seed: needs a whole number from 0 to {2**32 - 1} (got {seed!r}).")
-    if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
-        raise Refused(f"temperature: needs a number of at least 0 (got {temperature!r}).")
-    if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
-        raise Refused(f"top_p: needs a number above 0 and up to 1 (got {top_p!r}).")
-    return Sampling(max_new_tokens, temperature, top_p, seed)
-
-
-def overrides_columns(overrides: Overrides) -> bool:
-    return any(key.startswith("dataset.columns") for key in overridden_keys(overrides))
 
 
 def local_output(output: PathLike) -> Path:

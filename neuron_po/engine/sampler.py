@@ -83,7 +83,8 @@ class Sampler:
         state = self.engine.load_zeros()
         (wave,) = waves_of([[0]], self.engine.format, self.backend.skips_padding)
         self._prefill(state, wave, min(self.engine.format.context_rows, 2), [])
-        self._steps(state, [None] * self.format.slots, DrawSettings.of(1.0, 1.0))[-1][1].cpu()
+        ((_, values),) = self._steps(state, [None] * self.format.slots, DrawSettings.of(1.0, 1.0), 1)
+        values.cpu()
 
     def write(
         self,
@@ -159,7 +160,8 @@ class Sampler:
     ) -> tuple[int, int]:
         """Take a few steps and read them. Returns the tokens that were kept, and the steps."""
         running = list(filter(None, slots)) if self.backend.skips_padding else slots
-        steps, kept = self._steps(state, running, settings), 0
+        count = 1 if self.backend.skips_padding else STEPS_BETWEEN_READS
+        steps, kept = self._steps(state, running, settings, count), 0
         for ids, values in steps:
             for slot, token, (logp, entropy) in zip(running, ids.cpu().tolist(), values.cpu().tolist(), strict=True):
                 if slot and not (answer := slot.answer).is_finished:
@@ -168,7 +170,7 @@ class Sampler:
         return kept, len(steps)
 
     def _steps(
-        self, state: AdapterState, slots: Sequence[_Slot | None], settings: DrawSettings
+        self, state: AdapterState, slots: Sequence[_Slot | None], settings: DrawSettings, count: int
     ) -> list[tuple[Tensor, Tensor]]:
         """Each step's ids and values, still on the device. A drawn token goes to the next step without the host."""
         put, is_fixed = self.backend.put, not self.backend.skips_padding
@@ -176,7 +178,7 @@ class Sampler:
         numbers, previous = put(torch.tensor(settings)), put(torch.zeros(len(slots), dtype=torch.int64))
         seeks_threshold = is_fixed or settings.least_threshold < settings.most_threshold
         results = []
-        for ahead in range(STEPS_BETWEEN_READS if is_fixed else 1):
+        for ahead in range(count):
             inputs = [_inputs(slot, offsets, ahead) for slot in slots]
             stacked = torch.tensor([own for own, _ in inputs]).t().contiguous()
             uniform = torch.tensor([number for _, number in inputs], dtype=torch.float32)

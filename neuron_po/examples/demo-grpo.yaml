@@ -1,15 +1,16 @@
-# GRPO on 128 model-written prompts. The reward asks for one short sentence that names the topic.
+# GRPO on the sums of two numbers up to 16. An answer is right if its last number is the total.
 type: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/demo-grpo
 dataset:
-  train: questions.jsonl
+  train: sums.jsonl
   eval: 0.25
-reward: brevity.py:is_brief
+reward: sums.py:ends_with_total
 rollout:
   n: 4
-  max_new_tokens: 32
+  max_new_tokens: 16
 train:
   batch_size: 8
+  max_steps: 12
   learning_rate: 5.0e-4
   logging_steps: 1

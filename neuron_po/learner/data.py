@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,19 +11,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from neuron_po import console
-from neuron_po.data.cutting import LengthLimits
-from neuron_po.data.examples import Examples
 from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.sources.raw import RawRecord, column_key
 from neuron_po.data.sources.snapshots import Snapshot, write_snapshot
 from neuron_po.data.sources.sources import Reader
-from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.job import Job, documents, load_job
 from neuron_po.job.data import Source, Sources
-from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.runs.s3.fetching import local_inputs
-from neuron_po.runs.stored import StoredRun
 
 ROWS_SEARCHED_FOR_A_COLUMN = 1000
 _READING_KEYS = {"columns", "system", "chat_template_kwargs", "overlong", "truncation_mode"}
@@ -91,24 +85,7 @@ def _names_sources(data: Any) -> bool:
     return is_source or isinstance(first, str | os.PathLike)
 
 
-def limits_of(job: Job, model_spec: ModelSpec, example_tokens: int) -> LengthLimits:
-    return LengthLimits.of(job, example_tokens, model_spec.longest_sequence, model_spec.packing_mode.rows)
-
-
 def reading_settings(job: Job) -> dict[str, Any]:
     """What changes a row's tokens without showing in the row that is written."""
     values = job.dataset.model_dump(mode="json", include=_READING_KEYS)
     return {f"dataset.{key}": value for key, value in values.items()}
-
-
-def asking_as_trained(renderer: Renderer, run: StoredRun) -> Renderer:
-    """To a run that trained on conversations, a plain string is a user's turn."""
-    return replace(renderer, wraps_text=True) if renderer.name and run.record.chats else renderer
-
-
-def warn_of_another_format(run: StoredRun, examples: Examples, key: str) -> None:
-    layouts = examples.stores[0].layouts
-    is_chat = any("chat turns" in layout for layout in layouts)
-    if layouts and is_chat != run.record.chats:
-        given, trained = ("conversations", "plain text") if is_chat else ("plain text", "conversations")
-        console.warn(f"{key} is read as {given}, and {run.folder.path.name} was trained on {trained}.")

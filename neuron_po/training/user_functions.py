@@ -18,10 +18,9 @@ from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.loss import OwnLoss
 from neuron_po.errors import Refused
 from neuron_po.rewards import Reward
-from neuron_po.runs.folder import ROLLOUTS
+from neuron_po.runs.folder import LOSS_CALLS, ROLLOUTS
 from neuron_po.training.identity import Run
 
-LOSS_CALLS = "loss_calls.safetensors"
 _FIELDS = ("sums", "context", "gradient", "loss")
 # A reward model may now run on another device, or in another precision.
 LOSS_TOLERANCE, REWARD_MODEL_TOLERANCE = 1e-5, 0.05

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from neuron_po.engine.spec import GRAPH_VERSION
 from tests.support.processes import call
-from tests.xla.tracing import each_graph, hlo
+from tests.xla.tracing import device_check_graph, each_graph, hlo
 
 STORED = Path(__file__).with_name("graph_digests.json")
 SHARDED = {"backend": "auto", "target": "trn1", "world_size": 2, "tensor_parallel_size": 2}
@@ -16,7 +16,8 @@ def write_digests(jobs):
     def digest(outputs):
         return hashlib.sha256(hlo(outputs).encode()).hexdigest()[:16]
 
-    Path("digests.json").write_text(json.dumps({name: each_graph(job, digest)[1] for name, job in jobs.items()}))
+    digests = {name: each_graph(job, digest)[1] for name, job in jobs.items()}
+    Path("digests.json").write_text(json.dumps(digests | {"device check": device_check_graph(jobs["dpo"], digest)}))
 
 
 def test_the_graphs_are_those_stored_for_this_version(job, zoo):
@@ -27,6 +28,7 @@ def test_the_graphs_are_those_stored_for_this_version(job, zoo):
         "reward in nf4": job("reward", **SHARDED, quantization="nf4", dataset__answers=3),
         "sft of a mixture": job("sft", **SHARDED, model=zoo.model("mixtral")),
     }
+    jobs["grpo"] = job("grpo", **SHARDED, reward="mine.py:reward")
     call(write_digests, jobs)
     found, stored = json.loads(Path("digests.json").read_text()), json.loads(STORED.read_text())
     assert found == stored.get(str(GRAPH_VERSION)), (

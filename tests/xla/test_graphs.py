@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from neuron_po.cache.key import key_of
+from neuron_po.errors import Refused
 from neuron_po.job import load_job
 from neuron_po.job.keys import job_keys
 from neuron_po.objectives import OBJECTIVES
@@ -56,6 +57,7 @@ def test_every_graph_has_static_shapes_and_operators_that_neuron_takes(job, zoo)
         "dataset__chat_template": "phi_3",
     }
     jobs.append(job(**SHARDED, model=zoo.model("gemma2"), context=128, **extras))
+    jobs.append(job("grpo", **SHARDED, model=zoo.model("gemma2"), context=128, reward="a.py:b", precision="bfloat16"))
     call(lint, jobs + [job(**SHARDED, model=zoo.model(family), **extras) for family in ("qwen3", "granite", "phi3")])
 
 
@@ -68,9 +70,13 @@ def classes(zoo, folder):
     kto, template = {"type": "kto"}, folder / "template.jinja"
     mixture = {"model": zoo.model("mixtral"), "loss.router_aux_loss_coef": 0.5}
     floor = {"train.lr_scheduler_type": "cosine_with_min_lr"}
+    writes = {"train.generate_during_eval": True}
+    grpo = {"type": "grpo", "reward": "mine.py:first", "rollout.n": 2, "rollout.max_new_tokens": 8}
     template.write_text(tiny.WITH_BOS)
     neutral = {
-        "format_version": 1,
+        "format_version": 2,
+        "ignore_files": ["notes.txt"],
+        "merged_dtype": "float16",
         "output_dir": "elsewhere",
         "packing": False,
         "cache_dir": "elsewhere",
@@ -91,6 +97,14 @@ def classes(zoo, folder):
         "dataset.split_by": "user",
         "dataset.winners": {"1": "first", "2": "second"},
         "dataset.system": "Be brief.",
+        "dataset.exact_split": True,
+        "dataset.drop": ["duplicates"],
+        "dataset.ignore": ["notes"],
+        "dataset.speakers": {"tutor": "assistant"},
+        "dataset.allow_empty": True,
+        "dataset.literal": True,
+        "dataset.tokenizer": "transformers",
+        "dataset.cut_to_row": True,
         "dataset.chat_template_kwargs": {"thinking": False},
         "loss.beta": 1.0,
         "loss.sync_ref_model": True,
@@ -118,7 +132,7 @@ def classes(zoo, folder):
         "train.save_total_limit": 1,
         "train.load_best_model_at_end": True,
         "train.early_stopping_patience": 1,
-        "train.generate_during_eval": True,
+        "train.warmup_rule": "transformers",
         "train.report_to": ["wandb"],
     }
     return [
@@ -163,6 +177,33 @@ def classes(zoo, folder):
         ("loss.ref_model_mixup_alpha", NOTHING, 1.0, {"loss.sync_ref_model": True}),
         ("loss.router_aux_loss_coef", GRAPH, 0.0, mixture),
         ("loss.router_aux_loss_coef", NOTHING, 1.0, mixture),
+        ("train.generate_during_eval", GRAPH, True, {}),
+        ("reward", GRAPH, "mine.py:first", {"rollout.max_new_tokens": 8}),
+        ("reward", NOTHING, "mine.py:second", grpo),
+        ("rollout.n", KEY_ONLY, 4, grpo),
+        ("rollout.slots", GRAPH, 3, writes),
+        ("rollout.max_new_tokens", NOTHING, 4, grpo),
+        ("rollout.max_new_tokens", GRAPH, 80, grpo | {"context": 128}),
+        ("rollout.temperature", NOTHING, 0.5, grpo),
+        ("rollout.top_p", NOTHING, 0.5, grpo),
+        ("rollout.stop", NOTHING, ["."], grpo),
+        ("loss.epsilon", NOTHING, 0.1, grpo),
+        ("loss.epsilon_high", NOTHING, 0.3, grpo),
+        ("loss.scale_rewards", NOTHING, "batch", grpo),
+        ("loss.mask_truncated_completions", NOTHING, True, grpo),
+        ("loss.num_iterations", NOTHING, 2, grpo),
+        ("loss.importance_sampling_level", NOTHING, "sequence", grpo),
+        ("loss.sft_per_answer", NOTHING, True, {"loss.type": "sft"}),
+        ("train.batch_tokens", NOTHING, 64, {"train.batch_size": None}),
+        (
+            "dataset.epoch",
+            NOTHING,
+            "first_exhausted",
+            {"dataset.train": [{"path": name, "weight": 1} for name in "ab"]},
+        ),
+        ("dataset.score_prompts", NOTHING, "always", {"type": "sft"}),
+        ("dataset.special_tokens", NOTHING, {"bos_token": "a"}, {}),
+        ("lora.expert_rank", GRAPH, 0, {"model": zoo.model("mixtral")}),
         ("context", GRAPH, 128, {}),
         ("quantization", GRAPH, "int8", {}),
         ("dataset.answers", GRAPH, 3, {}),
@@ -175,7 +216,7 @@ def classes(zoo, folder):
         ("train.disable_dropout", GRAPH, False, {"model": zoo.model(attention_dropout=0.1)}),
         ("backend", NOTHING, "auto", {"target": "trn1"}),
         ("target", KEY_ONLY, "trn1", {"world_size": 1}),
-        ("replay", KEY_ONLY, True, {}),
+        ("replay", KEY_ONLY, False, {}),
         ("compiler_flags", KEY_ONLY, ["-O1"], {"target": "trn1"}),
         ("world_size", GRAPH, 2, {"target": "trn1", "world_size": 1, "tensor_parallel_size": 1}),
         ("tensor_parallel_size", GRAPH, 2, {"target": "trn1", "world_size": 2, "tensor_parallel_size": 1}),
@@ -195,9 +236,16 @@ def compare(base, table):
             seen[name] = key_of(setup.record()), hashes
         return seen[name]
 
+    wrong = []
     for key, kind, value, needs in table:
-        (old_key, old_graphs), (new_key, new_graphs) = look(needs), look(needs | {key: value})
-        assert (old_graphs != new_graphs, old_key != new_key) == (kind == GRAPH, kind != NOTHING), (key, value, kind)
+        try:
+            (old_key, old_graphs), (new_key, new_graphs) = look(needs), look(needs | {key: value})
+        except Refused as error:
+            wrong.append((key, str(error)))
+            continue
+        if (old_graphs != new_graphs, old_key != new_key) != (kind == GRAPH, kind != NOTHING):
+            wrong.append((key, value, kind, old_graphs != new_graphs, old_key != new_key))
+    assert not wrong, wrong
 
 
 @pytest.mark.parametrize("half", [0, 1])
