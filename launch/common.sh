@@ -7,19 +7,28 @@ export MALLOC_ARENA_MAX="${MALLOC_ARENA_MAX:-64}"
 torchrun_options=()
 defaults=()
 
-# launch JOB [key=value ...] [--overwrite]: precompile, then train without compiling.
+# launch JOB [key=value ...] [options]: precompile, then train without compiling. With --vary, sweep.
 launch() {
   if [[ $# -eq 0 ]]; then
-    echo "usage: $0 JOB [key=value ...] [--overwrite]" >&2
+    echo "usage: $0 JOB [key=value ...] [--overwrite] [--vary KEY=A,B,C ...]" >&2
     exit 2
   fi
-  local job=$1 word overrides=() flags=()
+  local job=$1 command=train overrides=() flags=()
   shift
-  for word in "$@"; do
-    if [[ $word == --* ]]; then flags+=("$word"); else overrides+=("$word"); fi
+  while [[ $# -gt 0 ]]; do
+    if [[ $1 == --vary || $1 == --vary=* ]]; then command=sweep; fi
+    case $1 in
+      --vary | --judge | --judge-prompts | --retain | --retain-tolerance)
+        flags+=("$1" "${2?$1 needs a value}")
+        shift
+        ;;
+      --*) flags+=("$1") ;;
+      *) overrides+=("$1") ;;
+    esac
+    shift
   done
   local run=(torchrun "${torchrun_options[@]}" -m neuron_po)
   "${run[@]}" precompile "$job" "${defaults[@]}" "${overrides[@]}"
   # exec, so that a spot instance's SIGTERM reaches the ranks.
-  exec "${run[@]}" train "$job" "${defaults[@]}" "${overrides[@]}" --require-cache "${flags[@]}"
+  exec "${run[@]}" "$command" "$job" "${defaults[@]}" "${overrides[@]}" --require-cache "${flags[@]}"
 }

@@ -16,6 +16,7 @@ app = typer.Typer()
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as output_dir=s3://team/runs/first.")
 ]
+Vary = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="Run a sweep. Repeat it for a grid.")]
 
 
 @app.command()
@@ -34,11 +35,12 @@ def kubernetes(
         list[str] | None,
         typer.Option(metavar="CLAIM:/PATH", help="Mount a claim, for the job's paths. May be repeated."),
     ] = None,
+    vary: Vary = None,
     as_json: Json = False,
 ) -> None:
     """Print a PyTorchJob manifest for EKS or HyperPod. Submits nothing."""
     pods = k8s.Pods(image, instance.strip().lower(), nodes, name, service_account, hf_secret, volume or ())
-    manifest = k8s.manifest(load_job(job, overrides or ()), pods)
+    manifest = k8s.manifest(load_job(job, overrides or ()), pods, vary or ())
     if not printed_json(manifest, as_json):
         print(documents.to_yaml(manifest), end="")
 
@@ -56,13 +58,14 @@ def sagemaker(
     name: Annotated[str | None, typer.Option(help="Default: from the time.")] = None,
     region: Annotated[str | None, typer.Option(help="Default: that of the AWS command line.")] = None,
     image: Annotated[str | None, typer.Option(help="Default: AWS's image for trn1, with Neuron SDK 2.28.")] = None,
+    vary: Vary = None,
     submit: Annotated[bool, typer.Option("--submit", help="Upload the package, and start the job.")] = False,
 ) -> None:
     """Print the request for a SageMaker training job or, with --submit, send it."""
     region = region or sm.default_region()
     instance = "ml." + instance.strip().lower().removeprefix("ml.")
     machines = sm.Hosts(role, region, instance, hosts, spot, max_hours, disk_gb, name, image)
-    request, files = sm.build_request(load_job(job, overrides or ()), machines)
+    request, files = sm.build_request(load_job(job, overrides or ()), machines, vary or ())
     if submit:
         print(sm.submit(request, files, region))
         return

@@ -10,6 +10,7 @@ from neuron_po.backends.hardware import find_chip, instance_workers
 from neuron_po.errors import Refused
 from neuron_po.job import Job
 from neuron_po.job.overrides import assignments
+from neuron_po.sweeping.grid import grid_of, trial_jobs
 
 # A lost node sends no signal, so the run has only its last checkpoint.
 SAVE_MINUTES = 5
@@ -28,13 +29,17 @@ class Bundle:
     """The text of each reward, loss or template file, by the relative path that `settings` names."""
 
 
-def bundle_job(job: Job, instance: str, nodes: int, mounts: Sequence[str] = ()) -> Bundle:
+def bundle_job(job: Job, instance: str, nodes: int, vary: Sequence[str], mounts: Sequence[str] = ()) -> Bundle:
     """`mounts` are folders that the machines have. Refuses now what they would refuse once they are paid for."""
     if not job.output_dir.startswith("s3://"):
         raise Refused("output_dir: must be s3://bucket/prefix, so that the run outlives its machines.")
     if job.dataset.train is None:
         raise Refused("dataset.train: is required")
     _require_suitable(job, instance, nodes)
+    if vary:
+        trial_jobs(job, grid_of(vary))
+        if not job.dataset.eval:
+            raise Refused("dataset.eval: a sweep chooses on held-out prompts. Hold some out, as with dataset.eval=0.2.")
     bundle = Bundle(dict(assignments(job.given())))
     if nodes > 1:
         bundle.settings.pop("world_size", None)

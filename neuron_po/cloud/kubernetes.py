@@ -40,13 +40,13 @@ class Pods:
     """Each as CLAIM:/path."""
 
 
-def manifest(job: Job, pods: Pods) -> dict[str, Any]:
+def manifest(job: Job, pods: Pods, vary: Sequence[str] = ()) -> dict[str, Any]:
     claims = dict(map(_parse_volume, pods.volumes))
-    bundle = bundle_job(job, pods.instance, pods.nodes, mounts=list(claims))
+    bundle = bundle_job(job, pods.instance, pods.nodes, vary, mounts=list(claims))
     if not bundle.settings.get("cache_remote"):
         bundle.settings["cache_remote"] = _cache_beside(job.output_dir)
     bundle.settings.setdefault("train.save_minutes", SAVE_MINUTES)
-    template = {"spec": _pod(job, pods, bundle, claims)}
+    template = {"spec": _pod(job, pods, bundle, claims, vary)}
     replicas = {"Master": 1, "Worker": pods.nodes - 1}
     return {
         "apiVersion": "kubeflow.org/v1",
@@ -84,7 +84,7 @@ def _name(job: Job, pods: Pods) -> str:
     return pods.name
 
 
-def _pod(job: Job, pods: Pods, bundle: Bundle, claims: dict[str, str]) -> dict[str, Any]:
+def _pod(job: Job, pods: Pods, bundle: Bundle, claims: dict[str, str], vary: Sequence[str]) -> dict[str, Any]:
     volumes: dict[str, dict[str, Any]] = {
         # A container's own /dev/shm has 64 MiB.
         "/dev/shm": {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
@@ -97,7 +97,7 @@ def _pod(job: Job, pods: Pods, bundle: Bundle, claims: dict[str, str]) -> dict[s
         # The operator looks for this name.
         "name": "pytorch",
         "image": pods.image,
-        "command": ["python", "-m", "neuron_po.cloud.pod"],
+        "command": ["python", "-m", "neuron_po.cloud.pod", *vary],
         "workingDir": WORKING_FOLDER,
         "env": _environment(pods, bundle, has_efa="vpc.amazonaws.com/efa" in devices),
         "resources": {"requests": devices, "limits": dict(devices)},

@@ -1,4 +1,7 @@
-"""The command of a manifest's container. The training operator gives each pod its place among the nodes."""
+"""The command of a manifest's container. The training operator gives each pod its place among the nodes.
+
+The arguments, if any, are a sweep's KEY=A,B,C.
+"""
 
 import json
 import os
@@ -8,7 +11,7 @@ from pathlib import Path
 
 from neuron_po import console
 from neuron_po.cloud.kubernetes import FILES_VARIABLE, JOB_VARIABLE
-from neuron_po.cloud.node import precompile_and_train
+from neuron_po.cloud.node import run_job
 from neuron_po.distributed.nodes import Node
 from neuron_po.errors import explain
 from neuron_po.job import load_job
@@ -28,7 +31,7 @@ def main() -> None:
     # The operator's RANK and WORLD_SIZE count pods. Left in place, they would make this process a rank.
     index, count = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
     node = Node(index, count, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    precompile_and_train(load_job(json.loads(os.environ[JOB_VARIABLE])), node, push=True)
+    run_job(load_job(json.loads(os.environ[JOB_VARIABLE])), node, vary=sys.argv[1:], push=True)
 
 
 if __name__ == "__main__":

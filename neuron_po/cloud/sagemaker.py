@@ -5,6 +5,7 @@ import json
 import re
 import tarfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -49,12 +50,12 @@ def _channel(key: str, url: str) -> dict[str, Any]:
     }
 
 
-def build_request(job: Job, hosts: Hosts) -> tuple[dict[str, Any], dict[str, str]]:
+def build_request(job: Job, hosts: Hosts, vary: Sequence[str] = ()) -> tuple[dict[str, Any], dict[str, str]]:
     """The request for CreateTrainingJob, and the files that travel with the package."""
     if not hosts.image and not hosts.instance.startswith("ml.trn1"):
         raise Refused(f"--image: the default is for ml.trn1 instances. Name one for {hosts.instance}.")
     name = hosts.name or time.strftime("neuron-po-%Y-%m-%d-%H-%M-%S")
-    bundle = bundle_job(job, hosts.instance, hosts.count)
+    bundle = bundle_job(job, hosts.instance, hosts.count, vary)
     settings = bundle.settings
     if hosts.spot:
         # The training toolkit does not pass SIGTERM on.
@@ -66,6 +67,10 @@ def build_request(job: Job, hosts: Hosts) -> tuple[dict[str, Any], dict[str, str
     for key in [key for key, value in settings.items() if not PLAIN_VALUE.fullmatch(json.dumps(value))]:
         assign(free_text, key, settings.pop(key))
         settings["job"] = JOB_FILE
+    if vary:
+        if not PLAIN_VALUE.fullmatch(json.dumps(vary)):
+            raise Refused("--vary: SageMaker passes it through a shell, so its values must be numbers or plain words.")
+        settings["vary"] = list(vary)
     settings["sagemaker_program"] = ENTRY_POINT
     settings["sagemaker_submit_directory"] = f"{output}/{name}/source/{SOURCE_ARCHIVE}"
     settings["sagemaker_region"] = hosts.region

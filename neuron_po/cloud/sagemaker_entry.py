@@ -1,6 +1,7 @@
 """The entry point of a SageMaker training job: precompile, train or resume, and leave the model where it is collected.
 
 The hyperparameters are the job's dotted keys, or overrides of the file that the hyperparameter `job` names.
+The hyperparameter `vary`, a list of KEY=A,B,C, makes it a sweep, whose best trial is exported.
 """
 
 import json
@@ -11,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from neuron_po.cloud.node import EFA_VARIABLES, precompile_and_train
+from neuron_po.cloud.node import EFA_VARIABLES, run_job
 from neuron_po.commands.export import export
 from neuron_po.distributed.nodes import Node
 from neuron_po.errors import Interrupted, Refused, explain
@@ -31,6 +32,7 @@ def read_job() -> Job:
     if "output_dir" in settings:
         raise Refused("output_dir: on SageMaker a run lives in the checkpoint folder; remove it.")
     source = settings.pop("job", {})
+    settings.pop("vary", None)
     for channel in json.loads(os.environ["SM_CHANNELS"]):
         path = folder(f"SM_CHANNEL_{channel.upper()}")
         if channel in FOLDER_CHANNELS:
@@ -68,19 +70,20 @@ def this_node() -> Node:
 
 def run() -> None:
     job, node = read_job(), this_node()
+    vary = json.loads(os.environ["SM_HPS"]).get("vary", ())
     if node.index == 0:
         # SageMaker mirrors files in no set order, so a checkpoint may have arrived without the list that names it.
-        RunFolder(job.output_dir).claim_outputs()
+        for run_folder in Path(job.output_dir).glob("trial-*/") if vary else [Path(job.output_dir)]:
+            RunFolder(run_folder).claim_outputs()
     if node.count > 1:
         interfaces = dict.fromkeys(
             ("GLOO_SOCKET_IFNAME", "CCOM_SOCKET_IFNAME"), os.environ["SM_NETWORK_INTERFACE_NAME"]
         )
         os.environ.update(interfaces | EFA_VARIABLES | dict(os.environ))
-    precompile_and_train(job, node, on_log=print_metrics)
-    if node.index == 0:
-        export(job.output_dir, to=folder("SM_MODEL_DIR"), overrides={"packaging": job.packaging})
+    if trained := run_job(job, node, vary, on_log=print_metrics):
+        export(trained, to=folder("SM_MODEL_DIR"), overrides={"packaging": job.packaging})
         folder("SM_OUTPUT_DATA_DIR").mkdir(parents=True, exist_ok=True)
-        shutil.copy(Path(job.output_dir, REPORT), folder("SM_OUTPUT_DATA_DIR"))
+        shutil.copy(Path(trained, REPORT), folder("SM_OUTPUT_DATA_DIR"))
 
 
 def main() -> None:

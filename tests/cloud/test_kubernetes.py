@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,8 @@ def test_text_code_and_volumes_arrive_as_given():
         (["reward=absent.py:check"], "^reward: .* cannot be read"),
         (["--volume=/fsx"], "^--volume: "),
         (["--name=My run"], "^--name: "),
+        (["--vary=loss.beta=0.1,0.2"], "^dataset.eval: "),
+        (["--vary=loss.bet=0.1,0.2", "dataset.eval=0.2"], "loss.beta"),
         (["--nodes=2"], "no EFA"),
         (["--instance=p5.48xlarge"], "set backend=cpu"),
         (["tensor_parallel_size=8"], "has 2 workers"),
@@ -95,6 +98,7 @@ def run_container(command, disk):
     os.chdir(disk)
     del os.environ["NEURON_PO_HOME"]
     assert command[:2] == ["python", "-m"]
+    sys.argv = command[2:]
     runpy.run_module(command[2], run_name="__main__")
 
 

@@ -22,7 +22,6 @@ from typer.testing import CliRunner
 import neuron_po
 from neuron_po.cli import app
 from neuron_po.cloud import sagemaker, sagemaker_entry
-from neuron_po.job.overrides import assignments
 from tests.support.plain import Curve
 from tests.support.processes import ROOT, Running, job_file, reserve_port
 
@@ -136,15 +135,18 @@ def test_a_refusal_is_written_to_the_failure_file(job):
     assert "train.learning_rate" in Path("opt/ml/output/failure").read_text()
 
 
-def test_two_hosts_train_as_one_and_the_first_exports(job):
-    made = job()
-    settings = {key: json.dumps(value) for key, value in assignments(made) if key != "output_dir"}
+def test_two_hosts_sweep_as_one_and_the_first_exports_the_best_trial(job):
+    made = job(dataset__eval=0.4, train__max_steps=2)
+    settings = dry_run(made, *ON_S3, "--vary=train.learning_rate=1e-4,2e-4")["HyperParameters"]
     hosts = ("127.0.0.1", "second")
     with reserve_port() as port:
         variables = container(made, settings, hosts) | {"MASTER_PORT": port.getsockname()[1]}
         first, second = (Running(enter, (), env=variables | {"SM_CURRENT_HOST": host}) for host in hosts)
-        assert first.wait().out.count(" step=4;") == 1 and "metrics:" not in second.wait().out
-    assert "data parallel 2" in first.err and Path("opt/ml/model/adapter_model.safetensors").is_file()
+        assert "data parallel 2" in first.wait().err and second.wait()
+    # The other trial was stopped half way.
+    (finished,) = Path("opt/ml/checkpoints/run").glob("trial-*/checkpoint-2")
+    best = finished.parent / "adapter/adapter_model.safetensors"
+    assert Path("opt/ml/model", best.name).read_bytes() == best.read_bytes()
 
 
 @pytest.mark.parametrize("words", [[], ["--spot", "--hosts=2", "--instance=ml.trn1.32xlarge", "dataset.eval=0.1"]])

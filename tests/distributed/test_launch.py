@@ -127,3 +127,6 @@ def test_each_script_precompiles_then_trains_and_passes_overrides_through(tmp_pa
     )
     failed = subprocess.run(command, env=environment | {"FAIL": "2"}, capture_output=True, text=True)
     assert (failed.returncode, failed.stdout.splitlines()) == (2, lines[:1])
+    sweep = ["--vary", "loss.beta=0.1,0.2", "--vary=train.seed=1,2", "--retain", "chat=chat.jsonl", "--no-halving"]
+    swept = subprocess.run([*command[:2], *sweep, command[3]], env=environment, capture_output=True, text=True)
+    assert swept.stdout.splitlines() == [lines[0], "|".join([start, "sweep", job, "--require-cache", *sweep])]
