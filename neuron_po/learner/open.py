@@ -80,7 +80,7 @@ class Model:
         setup = prepare(self._local_job(weights=False), self.constants, renderer=renderer, model_spec=model_spec)
         if self.run:
             # New data is cut to this job's rows, which may be longer than the run's.
-            setup.kept = replace(setup.kept, row=setup.format.example_tokens)
+            setup.kept = RunConstants(setup.kept.date, setup.kept.precision, setup.format.example_tokens)
         return setup
 
     @cached_property
