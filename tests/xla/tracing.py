@@ -11,6 +11,7 @@ import torch
 from neuron_po.backends.check import run_check
 from neuron_po.distributed.mesh import Mesh
 from neuron_po.engine.engine import Engine
+from neuron_po.engine.sampler import warm_up
 from neuron_po.job import load_job
 from neuron_po.planning.setup import prepare
 
@@ -51,7 +52,7 @@ def zeros_like(tensors):
 def each_graph(job, look, rank=0):
     """`look` is given the outputs of each graph that `precompile` would make. Returns the setup, and what it said.
 
-    The graphs are named in order: the reference's, then `score`, `accumulate` and `update`, numbered if one recurs.
+    The graphs are named in order: the reference's, then the programs', numbered if one recurs.
     """
     setup, seen = prepare(load_job(job), planning=True), []
 
@@ -64,8 +65,9 @@ def each_graph(job, look, rank=0):
         backend, names = backend_that(trace, setup.choice, Mesh.consecutive(rank, setup.layout)), []
         for model_spec in filter(None, (setup.reference, setup.model_spec)):
             engine = Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None)
-            engine.warm_up()
+            warm_up(engine)
             programs = {"score": engine._score, "accumulate": engine._accumulate, "update": engine._update}
+            programs |= {"prefill": engine._prefill, "decode": engine.sampler._decode} if engine.sampler else {}
             programs = programs if model_spec is setup.model_spec else {"reference": engine._score}
             names += [f"{name} {n}" if n else name for name, one in programs.items() for n in range(len(one.graphs))]
     return setup, dict(zip(names, seen, strict=True))
