@@ -33,8 +33,8 @@ class RunConstants:
 
     date: str
     precision: str
-    row: int
-    """The tokens that each of its examples was cut to."""
+    max_example_tokens: int
+    """What one batch held, prompt and all answers. A job that cuts to its shape keeps cutting to this."""
 
 
 @dataclass
@@ -51,7 +51,9 @@ class Setup(Placement):
 
     @property
     def limits(self) -> LengthLimits:
-        return LengthLimits.of(self.job, self.kept.row, self.model_spec.longest_sequence, self.format.kind)
+        return LengthLimits.of(
+            self.job, self.kept.max_example_tokens, self.model_spec.longest_sequence, self.format.kind
+        )
 
     def spec(self, model_spec: ModelSpec, trains: bool) -> EngineSpec:
         """`model_spec` is the policy's or the reference's."""
