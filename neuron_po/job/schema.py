@@ -76,6 +76,8 @@ class Job(Section):
     """Rows, and tokens in a row, of every device batch. A row packs several examples."""
     context: Annotated[Count, Field(le=MAX_BATCH_TOKENS)] | None = None
     """Where graphs are compiled: the most tokens in a prompt and all its answers, in whole rows. Default: one row."""
+    scored_tokens: Count | None = None
+    """Where graphs are compiled: the most answer tokens in a row, since only they need logits. `plan` advises it."""
     packing: bool = True
     """false puts one example in a row."""
     loss: Loss = Field(default_factory=Loss)
@@ -166,6 +168,8 @@ class Job(Section):
             raise ValueError(f"shape: a row holds at least {MIN_ROW} tokens, and a batch at most {MAX_BATCH_TOKENS}")
         if self.context and (self.context % tokens or self.context > MAX_CONTEXT_ROWS * tokens):
             raise ValueError(f"context: must be 1 to {MAX_CONTEXT_ROWS} times the {tokens} tokens of a row in `shape`")
+        if self.scored_tokens and (self.scored_tokens > tokens or (self.context or tokens) > tokens):
+            raise ValueError("scored_tokens: must be at most a row of `shape`, with no longer `context`; or null")
         if self.reference and not objective.needs_reference:
             raise ValueError(f"reference: the {' + '.join(self.losses)} loss uses no reference; remove it")
         if self.reference and objective.reference_sync:
