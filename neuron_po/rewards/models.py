@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
+from neuron_po import console
 from neuron_po.engine.programs import SCORE
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json
@@ -17,6 +18,7 @@ from neuron_po.learner.device import Device
 from neuron_po.learner.learner import Learner
 from neuron_po.learner.open import Model, open_model
 from neuron_po.model.describe.config import CONFIG, stored_settings
+from neuron_po.planning.placement import USABLE_SHARE
 from neuron_po.planning.setup import Setup
 from neuron_po.rewards.base import Record, RewardFailed, Scores
 
@@ -53,10 +55,28 @@ def open_reward_model(source: str, overrides: Overrides = ()) -> Model | None:
 def beside(model: Model, host: Setup, takes_its_shape: bool) -> Model:
     """The model, set to run on the ranks and the device that `host` has."""
     job, layout = host.job, host.layout
-    keys = (*_DEVICE_KEYS, *(("shape", "context", "packing") if takes_its_shape else ()))
-    changes = {key: getattr(job, key) for key in keys}
+    changes = {key: getattr(job, key) for key in _DEVICE_KEYS}
+    if takes_its_shape:
+        changes |= {"shape": job.shape, "context": job.context, "packing": job.packing, "scored_tokens": None}
     changes |= {"precision": host.choice.precision, "world_size": layout.world, "tensor_parallel_size": layout.tensor}
     return with_job(model, model.job.model_copy(update=changes))
+
+
+def shares_weights(model: Model, policy: Model) -> bool:
+    """Whether it is one more adapter on the policy's frozen weights."""
+    changes_them = any(one.model_spec.changes_frozen_weights for one in (model, policy))
+    return not changes_them and model.identity()[0] == policy.identity()[0]
+
+
+def require_room(model: Model, policy: Model) -> None:
+    """For its own weights. It scores while the policy holds no activations."""
+    choice, layout = policy.setup.choice, policy.setup.layout
+    needed = policy.setup.memory.total + model.setup.memory.weights
+    if needed > (usable := USABLE_SHARE * choice.memory() / (layout.per_node if choice.shares_memory else 1)):
+        raise Refused(
+            f"reward: with {model.job.model} beside the policy, a rank needs about {console.size(needed)}, and "
+            f"{console.size(usable)} is usable. Raise tensor_parallel_size, or use a reward model with the same base."
+        )
 
 
 def with_job(model: Model, job: Job) -> Model:

@@ -136,7 +136,7 @@ def _model_scorers(
     from neuron_po.learner.device import Device, open_device
     from neuron_po.learner.graphs import Graphs
     from neuron_po.rewards.classifier import HostClassifier
-    from neuron_po.rewards.models import ModelScorer
+    from neuron_po.rewards.models import ModelScorer, require_room, shares_weights
 
     models = engine_models(entries, overrides, policy.model.setup if policy else None)
     device, scorers = policy.device if policy else None, dict[int, Scorer]()
@@ -144,7 +144,11 @@ def _model_scorers(
         source = str(entry.source)
         if place in models:
             device = device or stack.enter_context(open_device(Graphs(models[place].setup, ranks)))
-            scorers[place] = ModelScorer(models[place], Path(source).name, Device(device.backend, ranks, device.graphs))
+            sibling = policy.engine if policy and shares_weights(models[place], policy.model) else None
+            if policy and not sibling:
+                require_room(models[place], policy.model)
+            own = Device(device.backend, ranks, device.graphs, sibling)
+            scorers[place] = ModelScorer(models[place], Path(source).name, own)
         elif not entry.is_function:
             scorers[place] = HostClassifier(source, ranks)
     return scorers

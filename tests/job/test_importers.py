@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from neuron_po import Refused, load_job
+from neuron_po import Refused, load_job, plan
 from neuron_po.commands.convert import convert
 from neuron_po.job.documents import lookup
 from tests.support.processes import cli
@@ -299,6 +299,12 @@ def test_data_is_found_above_the_config_and_output_goes_to_the_working_directory
     monkeypatch.chdir(tmp_path / "examples")
     job = load_job(path)
     assert (job.dataset.train, job.output_dir) == (f"{tmp_path}/data/tasks.json", f"{tmp_path}/examples/saves/a")
+
+
+def test_a_later_refusal_begins_with_the_configs_key(zoo):
+    config = TRL | {"model_name_or_path": zoo.model(), "lora_target_modules": ["nothing"]}
+    with pytest.raises(Refused, match=r"^lora_target_modules: "):
+        plan(config)
 
 
 def test_ignored_keys_are_named_once(capsys):
