@@ -2,7 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -199,5 +199,5 @@ def _read_again(run: StoredRun) -> Examples:
         raise Refused(f"The data of {run.folder.path} came from Python, and the run holds no copy of it.")
     job = local_inputs(run.job.model_copy(update={"dataset": dataset}), weights=False, template=renderer is None)
     renderer, model_spec = describe_model(job, kept.date, renderer)
-    limits = LengthLimits.of(job, astuple(kept)[2], model_spec.longest_sequence, model_spec.packing_mode.rows)
+    limits = LengthLimits.of(job, kept.max_example_tokens, model_spec.longest_sequence, model_spec.packing_mode.rows)
     return load_examples(job, renderer, limits)

@@ -51,7 +51,7 @@ def without_digests(folder):
     shutil.rmtree(folder / "start_examples")
     (folder / "prompts.safetensors").unlink()
     record = json.loads((folder / "run.json").read_text())
-    kept = record["kept"] | {"row": record["kept"].get("max_example_tokens", record["kept"].get("row"))}
+    kept = record["kept"] | {"row": record["kept"]["max_example_tokens"]}
     identity = record["identity"] | {"dataset.train": "unknown", "dataset.eval": "unknown"}
     old = {"format_version": 1, "kept": kept, "identity": identity, "finished": record["finished"]}
     (folder / "run.json").write_text(json.dumps(old))

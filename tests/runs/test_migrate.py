@@ -1,4 +1,4 @@
-"""Runs and jobs that earlier releases stored. Never remake these folders: they stand for what users have on disk."""
+"""Runs and jobs that releases stored. Never remake these folders: they stand for what users have on disk."""
 
 import json
 import shutil
@@ -20,6 +20,9 @@ RUNS = [
     pytest.param("format-1-ab0a54b/ranked", marks=pytest.mark.both_stacks),
     *("format-1-ab0a54b/chats", "format-1-ab0a54b/votes"),
     *("format-1-f96e137/pairs", "format-1-f96e137/votes"),
+    # Their data files are gone.
+    pytest.param("format-2/mixed", marks=pytest.mark.both_stacks),
+    "format-2/votes",
 ]
 
 

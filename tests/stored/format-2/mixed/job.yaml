@@ -1,0 +1,143 @@
+format_version: 2
+type: dpo
+model: ../model
+adapter: null
+ignore_files: []
+reference: null
+output_dir: .
+dataset:
+  train:
+  - path: ../pairs.jsonl
+    name: null
+    subset: null
+    split: null
+    revision: null
+    data_files: null
+    max_rows: null
+    columns: null
+    labels: null
+    system: null
+    weight: 1.0
+  - path: ../ranked.jsonl
+    name: null
+    subset: null
+    split: null
+    revision: null
+    data_files: null
+    max_rows: null
+    columns:
+      prompt: question
+    labels: null
+    system: null
+    weight: 1.0
+  eval: 0.25
+  split_by: null
+  exact_split: false
+  epoch: all
+  drop: []
+  columns: {}
+  ignore: []
+  speakers: {}
+  allow_empty: false
+  literal: false
+  answers: null
+  winners: null
+  threshold: null
+  system: null
+  labels: null
+  chat_template: auto
+  chat_template_kwargs: {}
+  tokenizer: published
+  special_tokens: {}
+  score_prompts: never
+  max_length: null
+  max_prompt_length: null
+  max_completion_length: null
+  truncation_mode: keep_end
+  overlong: null
+  cut_to_row: null
+  on_error: refuse
+  num_proc: null
+reward: null
+rollout: null
+shape: [1, 48]
+context: null
+packing: true
+loss:
+  type: null
+  loss_weights: null
+  function: null
+  router_aux_loss_coef: null
+  beta: null
+  label_smoothing: null
+  ld_alpha: null
+  discopop_tau: null
+  simpo_gamma: null
+  cpo_alpha: null
+  f_divergence_type: null
+  f_alpha_divergence_coef: null
+  use_weighting: null
+  sft_per_answer: null
+  sync_ref_model: null
+  ref_model_sync_steps: null
+  ref_model_mixup_alpha: null
+  epsilon: null
+  epsilon_high: null
+  scale_rewards: null
+  num_iterations: null
+  importance_sampling_level: null
+  mask_truncated_completions: null
+  desirable_weight: null
+  undesirable_weight: null
+  center_rewards_coefficient: null
+lora:
+  rank: 2
+  alpha: 32.0
+  dropout: 0.1
+  target_modules: [q_proj, down_proj]
+  expert_rank: auto
+  trainable_tokens: auto
+train:
+  batch_size: 4
+  batch_tokens: null
+  num_train_epochs: 2.0
+  max_steps: null
+  learning_rate: 0.01
+  lr_scheduler_type: cosine
+  lr_scheduler_kwargs:
+    min_lr: null
+    min_lr_rate: null
+  warmup_ratio: auto
+  warmup_steps: null
+  warmup_rule: transformers
+  weight_decay: 0.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-08
+  max_grad_norm: 1.0
+  gradient_checkpointing: false
+  disable_dropout: true
+  shuffle: true
+  seed: 0
+  logging_steps: 1
+  eval_steps: 2
+  save_steps: 3
+  save_minutes: 15.0
+  save_total_limit: 2
+  load_best_model_at_end: true
+  early_stopping_patience: null
+  generate_during_eval: false
+  report_to: []
+backend: cpu
+target: auto
+precision: float32
+quantization: null
+compile: auto
+replay: auto
+compiler_flags: []
+world_size: auto
+tensor_parallel_size: auto
+cache_dir: null
+cache_remote: null
+packaging: adapter
+merged_dtype: auto
