@@ -40,7 +40,7 @@ def _wandb(job: Job, folder: Path, run_id: str, step: int) -> Iterator[Log]:
         project=os.environ.get("WANDB_PROJECT", "neuron-po"),
         name=folder.name,
         id=os.environ.get("WANDB_RUN_ID", run_id),
-        resume=os.environ.get("WANDB_RESUME", "allow"),
+        resume=None if "WANDB_RESUME" in os.environ else "allow",
         dir=folder,
         config=_settings(job),
     ) as run:

@@ -140,7 +140,7 @@ def _data_digest(examples: "Examples", place: int) -> str:
         entries[name] = store.entries[name]
     entries["answers"] = by_slot("length", 0, "<i4")
     entries["answer_hashes"] = by_slot("hash", xxhash.xxh3_64_intdigest(b""), "<u8")
-    digest = xxhash.xxh3_128(store.ids)
+    digest = xxhash.xxh3_128(store.ids.data)
     digest.update(entries.tobytes())
     # Weights, groups, ranks and cuts by turns counted only where they occurred.
     weights, groups, ranks = store.entries["weight"], store.entries["group"], by_slot("rank", -1, "<i2")
