@@ -9,13 +9,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from neuron_po.backends.eager import Backend, head_block
-from neuron_po.model.describe import hf_model
+from neuron_po.backends.selection import Choice
+from neuron_po.model.describe import families, hf_model
 from neuron_po.model.describe.model_spec import ModelSpec, rows_name
 from neuron_po.model.network.attention import ATTENTION
 from neuron_po.model.network.collectives import connect
 from neuron_po.model.network.frozen import FrozenTensors, WeightSource
 from neuron_po.model.network.heads import LanguageHead
-from neuron_po.model.network.layers import AdaptedEmbedding, AdaptedLinear, Lora, Vocabulary
+from neuron_po.model.network.layers import (
+    AdaptedEmbedding,
+    AdaptedLinear,
+    Lora,
+    ScoredOnly,
+    Vocabulary,
+    shorten_elementwise_work,
+)
 from neuron_po.model.network.mixture.routing import Routers
 from neuron_po.model.network.rotary import use_short_rotation
 from neuron_po.model.network.sharding import Shard
@@ -60,15 +68,19 @@ class Network:
                 model.set_submodule(target.module, AdaptedLinear(model.get_submodule(target.module), lora))
         self.routers = Routers(model, model_spec, shard.size)
         names = {module: name for name, module in model.named_modules()}
-        for block in hf_model.blocks(model):
+        blocks = hf_model.blocks(model)
+        for block in blocks:
             if model_spec.shardable:
                 use_short_rotation(block.self_attn)
+            if model_spec.shardable and not backend.fuses_softmax:
+                shorten_elementwise_work(block)
             if shard.size > 1:
                 connect(block, shard, backend)
             block.forward = backend.compile_block(block.forward)
             if checkpointing and not hf_model.shares_keys(block):
                 is_adapted = any(hf_model.is_within(target.module, names[block]) for target in used)
                 block.forward = _recomputed(block.forward, is_adapted, backend)
+        self.last_mlp = ScoredOnly(blocks[-1].mlp) if last_mlp_skips_tokens(model_spec, backend.choice) else None
         if not model_spec.reward:
             head, logits = model.get_output_embeddings(), model_spec.packing_mode.logits
             row_sum = self.frozen.head_row_sum(vocabulary)
@@ -99,6 +111,8 @@ class Network:
             for lora in self.loras.values():
                 lora.lend(None, None, 0.0)
             self.embedding.rows = self.routers.routing = None
+            if self.last_mlp:
+                self.last_mlp.scored = None
 
     def head_input(self, **inputs: Any) -> Tensor:
         """[rows, tokens, width]: run the stock model on `inputs`, up to its head."""
@@ -109,6 +123,12 @@ class Network:
         except _ReachedHead as reached:
             return reached.hidden
         raise self.model_spec.refusal("it makes its logits without calling its head")
+
+
+def last_mlp_skips_tokens(model_spec: ModelSpec, choice: Choice) -> bool:
+    """Not where that would change a router's load, the dropout masks, or the one graph that all blocks share."""
+    is_plain = model_spec.shardable and not families.expert_count(model_spec.config)
+    return is_plain and not model_spec.dropout and not choice.compile
 
 
 class _ReachedHead(Exception):
