@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from neuron_po.errors import Refused
@@ -21,7 +21,7 @@ from neuron_po.objectives import OBJECTIVES
 
 LEAST_LIKENESS = 0.75
 _MAIN_KEYS = {"dataset": "train", "loss": "type", "reference": "model", "rollout": "n"}
-_ENTRIES = {"dataset.train": Source, "dataset.eval": Source, "reward": RewardSource}
+_ENTRIES: dict[str, type[BaseModel]] = {"dataset.train": Source, "dataset.eval": Source, "reward": RewardSource}
 _KINDS = ("str", "int", "float", "bool")
 _NAMED_KEY = re.compile(r"([a-z_]+(?:\.\w+)*): ")
 

@@ -55,7 +55,7 @@ class Job(Section):
     """A neuron-po job."""
 
     format_version: Annotated[int, Field(ge=1, strict=True)] = JOB_FORMAT
-    """The version of this format; written into a run's job.yaml."""
+    """A job of version 1 keeps that version's defaults."""
     type: Annotated[str, AnyCase, AfterValidator(_registered), Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """dpo, kto, sft, grpo, or reward for a reward model."""
     model: Text
@@ -73,7 +73,7 @@ class Job(Section):
     """Train on the model's own answers, scored by this: a source, or a list of them. See docs/rewards.md."""
     rollout: Rollout | None = None
     shape: tuple[Count, Count] = (1, 1024)
-    """Rows, and tokens in a row, of every device batch. A row packs several examples."""
+    """A device batch's rows, and each row's tokens. A row packs several examples."""
     context: Annotated[Count, Field(le=MAX_BATCH_TOKENS)] | None = None
     """Where graphs are compiled: the most tokens in a prompt and all its answers, in whole rows. Default: one row."""
     scored_tokens: Count | None = None
@@ -90,7 +90,7 @@ class Job(Section):
     precision: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
     """bfloat16 or float32; auto is bfloat16 where the device is fast at it."""
     quantization: Annotated[Literal["nf4", "int8"], AnyCase] | None = None
-    """Keep the frozen weights in 4 or 8 bits. A checkpoint that bitsandbytes saved stays as it was saved."""
+    """`nf4` or `int8`, for the frozen weights. A bitsandbytes checkpoint stays as saved."""
     compile: Auto | bool = "auto"
     """Use torch.compile. auto: only on `neuron`."""
     replay: Auto | bool = "auto"

@@ -152,7 +152,7 @@ class _Caller:
 
         logged: dict[str, list[float]] = defaultdict(list)
         extras: dict[str, list[Any]] = defaultdict(list)
-        arguments = _arguments(records, columns) | {
+        arguments: dict[str, Any] = _arguments(records, columns) | {
             "trainer_state": TrainerState(**state),
             "log_metric": lambda name, value: logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: extras[str(column)].extend(values),

@@ -107,9 +107,11 @@ class ModelScorer:
             # A cut answer's reward is not the answer's, unless the job says that it is.
             keeps_cut = self.model.job.dataset.overlong in ("truncate", "cut_end")
             numbers = examples.train if keeps_cut else examples.train[~examples.was_cut[examples.train]]
-            listed = [examples[number] for number in numbers.tolist()]
+            if not len(numbers):
+                return Scores(values)
             passes = self.learner.passes
-            rewards = passes.score(self.learner.state, passes.prepare(listed)).sums[:, 0, SCORE] if listed else []
+            work = passes.prepare([examples[number] for number in numbers.tolist()])
+            rewards = passes.score(self.learner.state, work).sums[:, 0, SCORE]
             for number, reward in zip(numbers.tolist(), map(float, rewards), strict=True):
                 place = places[examples.rows[number]]
                 if not math.isfinite(reward):

@@ -87,7 +87,7 @@ def convert(config: Conversion) -> None:
 def _mix(config: Conversion, data_sets: list[DataSet]) -> None:
     if len(data_sets) > 1 and (epoch := config.choice("mix_strategy", _EPOCHS, unless="dataset.train")):
         # Without probabilities, the data sets take turns.
-        weights = trainer.comma_separated(config["interleave_probs"]) or [1] * len(data_sets)
+        weights = trainer.comma_separated(config["interleave_probs"]) or ["1"] * len(data_sets)
         config.settled.add("mix_strategy")
         datasets.set_weights(config, "interleave_probs", data_sets, weights, epoch)
         config.origins.get("dataset.epoch", []).append("mix_strategy")
