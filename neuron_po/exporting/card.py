@@ -18,6 +18,8 @@ _ROUNDING = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8": "loa
 RESULTS = (
     "train_loss",
     "eval_loss",
+    "reward",
+    "eval_reward",
     "eval_rewards/accuracies",
     "eval_rewards/margins",
     "eval_accuracy",
