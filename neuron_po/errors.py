@@ -28,7 +28,7 @@ class DeviceFault(RunFailed):
 
 
 class Interrupted(RunFailed):
-    """A signal stopped the run; the same command goes on from where it was."""
+    """A signal stopped the run; the same command resumes it."""
 
 
 class StoppedAtOnce(Interrupted, KeyboardInterrupt):
@@ -41,7 +41,7 @@ def explain(error: BaseException) -> NeuronPoError | None:
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("Stopped.")
-    again = "then run the same command again: it goes on from the last checkpoint."
+    again = "then run the same command again: it resumes from the last checkpoint."
     # safetensors, gloo and the allocators have no error classes of their own, so their words must do.
     text = str(error).lower()
     code = getattr(error, "errno", None)

@@ -77,11 +77,11 @@ class Compiler:
             os.environ.update(before)
 
     def forbid_compiling(self, root: Path) -> dict[str, str]:
-        """Variables that make a miss fail at once, where noticing it afterwards would be too dear."""
+        """Variables that make a miss fail at once, where noticing it afterwards would be too costly."""
         return {}
 
     def drop_unfinished(self, root: Path) -> None:
-        """Clear away what an earlier process left half done. Most compilers write whole files only."""
+        """Clear away what an earlier process left half done. Most compilers write only complete files."""
 
     def finish(self, root: Path, cache: Path) -> None:
         """Within `writing_to`, compile the graphs that were only extracted. Most compilers leave nothing to do."""

@@ -25,7 +25,7 @@ _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "neuron": "neuron"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Up to this many ranks, summing activations in bfloat16 adds little to that precision's own error. See
 # docs/performance.md.
-MOST_RANKS_IN_BFLOAT16 = 8
+MAX_RANKS_IN_BFLOAT16 = 8
 
 
 def head_block(choice: Choice) -> int:
@@ -34,7 +34,7 @@ def head_block(choice: Choice) -> int:
 
 
 def most_explicit_keys(choice: Choice) -> float:
-    """Up to this many keys attention is plain products, which keep queries x keys for the backward pass."""
+    """Up to this many keys attention is plain matmuls, which keep queries x keys for the backward pass."""
     # Neuron's fused kernel takes no mask; with one, it too holds all the scores.
     if choice.name == "xla" or choice.chip:
         return math.inf
@@ -112,15 +112,15 @@ class Backend:
         return self.put(torch.tensor([value])) if self.choice.compiles or self.choice.chip else value
 
     def softmax(self, scores: torch.Tensor) -> torch.Tensor:
-        """Over the last dimension, computed in float32. torch's own kernels do that with no wide copy."""
+        """Over the last dimension, computed in float32. torch's own kernels do that with no float32 copy."""
         return scores.softmax(-1)
 
     def all_reduce(self, tensor: torch.Tensor, scope: Scope, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
         """Return a new tensor. Reduces in float32, except for activations among a chip's few ranks."""
         if (self.mesh.world_size if scope == "world" else self.mesh.tensor_size) == 1:
             return tensor
-        narrow = self.choice.chip and scope == "tensor" and self.mesh.tensor_size <= MOST_RANKS_IN_BFLOAT16
-        return self._all_reduce(tensor if narrow else tensor.float(), scope, op).to(tensor.dtype)
+        keeps_dtype = self.choice.chip and scope == "tensor" and self.mesh.tensor_size <= MAX_RANKS_IN_BFLOAT16
+        return self._all_reduce(tensor if keeps_dtype else tensor.float(), scope, op).to(tensor.dtype)
 
     def _all_reduce(self, tensor: torch.Tensor, scope: Scope, op: str) -> torch.Tensor:
         result = tensor.clone(memory_format=torch.contiguous_format)

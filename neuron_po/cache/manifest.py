@@ -1,4 +1,4 @@
-"""The list of a key's graphs and their files. It is written last, so it stands only for a whole set."""
+"""The list of a key's graphs and their files. It is written last, so it exists only for a complete set."""
 
 import hashlib
 from pathlib import Path
@@ -12,7 +12,7 @@ REGISTRY = "0_REGISTRY"
 SUFFIX = ".manifest.json"
 
 
-def inside(name: str) -> str:
+def require_inside(name: str) -> str:
     """Manifests come from other machines, so a name must not be able to leave its folder."""
     if "\\" in name or "\0" in name or any(part in ("", ".", "..") for part in name.split("/")):
         raise ValueError(f"{name!r} points outside the cache")
@@ -22,7 +22,7 @@ def inside(name: str) -> str:
 def _graph_file(name: str) -> str:
     if name.startswith(REGISTRY):
         raise ValueError(f"{name!r} points into the registry")
-    return inside(name)
+    return require_inside(name)
 
 
 class Digest(BaseModel, frozen=True):

@@ -1,6 +1,6 @@
 """A cache root: records and manifests, beside the compilers' own files.
 
-No compiler writes here. Each works in a private staging folder, and whole files are moved in under a lock.
+No compiler writes here. Each works in a private staging folder, and finished files are moved in under a lock.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from neuron_po.errors import Refused
 from neuron_po.files import read_json, replacing, write_json
 from neuron_po.version import __version__
 
-OURS = "neuron_po-"
+VERSION_PREFIX = "neuron_po-"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Entry:
 
     @property
     def is_ours(self) -> bool:
-        return self.name.split("/")[2].startswith(OURS)
+        return self.name.split("/")[2].startswith(VERSION_PREFIX)
 
     @property
     def model(self) -> str:
@@ -68,8 +68,9 @@ class Entry:
 
 def record_name(folder: str, record: Record, model: str) -> str:
     """Records are shared, so a model is named only by its id on the Hub."""
-    filed = "local" if Path(model).is_absolute() or Path(model).exists() or "://" in model else model
-    return f"{folder}/{REGISTRY}/{OURS}{__version__}/training/{record['model_type']}/{filed}/{key_of(record)}.json"
+    name = "local" if Path(model).is_absolute() or Path(model).exists() or "://" in model else model
+    registry = f"{folder}/{REGISTRY}/{VERSION_PREFIX}{__version__}"
+    return f"{registry}/training/{record['model_type']}/{name}/{key_of(record)}.json"
 
 
 class Registry:
@@ -104,7 +105,7 @@ class Registry:
         return entry
 
     def find(self, key: str, deep: bool = True) -> Entry | None:
-        """The key's entry, if it is whole."""
+        """The key's entry, if it is complete."""
         for entry in self.entries(key):
             if entry.newer:
                 raise entry.newer
@@ -116,13 +117,13 @@ class Registry:
         for entry in self.entries(key_of(record)):
             for path, fault in entry.faults().items():
                 return f"{path.relative_to(self.root)} is {fault}"
-        whole = [entry for entry in self.entries() if entry.is_ours and entry.manifest]
-        nearest = min((differences(entry.record, record) for entry in whole), key=len, default=None)
+        complete = [entry for entry in self.entries() if entry.is_ours and entry.manifest]
+        nearest = min((differences(entry.record, record) for entry in complete), key=len, default=None)
         if nearest is None:
             return f"{self.root} holds no record"
         return ". ".join(nearest[:3]) + (f", and {len(nearest) - 3} more differences" if nearest[3:] else "")
 
-    def claims(self, folder: Path) -> dict[str, tuple[Digest, bool]]:
+    def listed_files(self, folder: Path) -> dict[str, tuple[Digest, bool]]:
         """What our manifests say of each file in a compiler's folder, and whether it is borrowed."""
         return {
             name: (digest, name in entry.manifest.borrowed)
@@ -143,25 +144,25 @@ class Registry:
     def drop_damaged(self, folder: str, graphs: list[str]) -> None:
         """So that a damaged graph is compiled again, not reused."""
         with self.lock():
-            for name, (digest, _) in self.claims(self.root / folder).items():
-                is_of_graph = name in graphs or name.partition("/")[0] in graphs
-                if is_of_graph and digest.fault(self.root / folder / name):
+            for name, (digest, _) in self.listed_files(self.root / folder).items():
+                belongs_to_graph = name in graphs or name.partition("/")[0] in graphs
+                if belongs_to_graph and digest.fault(self.root / folder / name):
                     (self.root / folder / name).unlink(missing_ok=True)
 
     def publish(self, name: str, record: Record, manifest: Manifest, source: Path) -> None:
-        """Bring in the files of `manifest` from `source`. A sound file that another key relies on stays as it is."""
+        """Bring in the files of `manifest` from `source`. An intact file that another key relies on stays as it is."""
         entry = Entry(self.root, name, record, None)
         files, borrowed = {}, []
         with self.lock():
-            claims = self.claims(entry.folder)
+            listed = self.listed_files(entry.folder)
             for file in manifest.in_order():
                 target, files[file] = entry.folder / file, manifest.files[file]
                 if not target.parent.resolve().is_relative_to(self.root.resolve()):
                     raise Refused(f"{target} lies behind a link that leaves the cache.")
-                if claims[file][1] if file in claims else target.exists():
+                if listed[file][1] if file in listed else target.exists():
                     borrowed.append(file)
-                if file in claims and not claims[file][0].fault(target):
-                    files[file] = claims[file][0]
+                if file in listed and not listed[file][0].fault(target):
+                    files[file] = listed[file][0]
                 elif files[file].fault(target):
                     with replacing(target) as scratch:
                         shutil.copyfile(source / file, scratch)

@@ -11,11 +11,11 @@ from neuron_po.files import digest_json
 
 
 class Staging:
-    def __init__(self, resumes: object = None) -> None:
-        """Processes that give the same `resumes` get the same folder in turn, with what the last one left there."""
+    def __init__(self, resume_key: object = None) -> None:
+        """Processes that give the same `resume_key` get the same folder in turn, with what the last one left there."""
         self._lock: FileLock | None = None
-        lasting = None if resumes is None else self._claim(digest_json(resumes)[:20])
-        self.path = lasting or Path(tempfile.mkdtemp(prefix="neuron-po-"))
+        persistent = None if resume_key is None else self._claim(digest_json(resume_key)[:20])
+        self.path = persistent or Path(tempfile.mkdtemp(prefix="neuron-po-"))
 
     def _claim(self, name: str) -> Path | None:
         ours = Path(tempfile.gettempdir(), f"neuron-po-user-{os.getuid()}")

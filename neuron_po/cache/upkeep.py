@@ -82,13 +82,15 @@ def prune(
         ours = [entry for entry in registry.entries() if entry.is_ours]
         if newer := next((entry.newer for entry in ours if entry.newer), None):
             raise newer
-        whole = [entry for entry in ours if not entry.faults(deep=False)]
-        whole.sort(key=lambda entry: -entry.manifest_path.stat().st_mtime)
+        complete = [entry for entry in ours if not entry.faults(deep=False)]
+        complete.sort(key=lambda entry: -entry.manifest_path.stat().st_mtime)
         named = {entry.key for key in keys for entry in select(registry, key)}
         oldest = time.time() - older_than * DAY if older_than is not None else 0
         busy = {lock.parent for lock in _locks(registry, stale=False)}
         kept = [
-            entry for entry in whole[:keep] if entry.key not in named and entry.manifest_path.stat().st_mtime >= oldest
+            entry
+            for entry in complete[:keep]
+            if entry.key not in named and entry.manifest_path.stat().st_mtime >= oldest
         ]
         kept += [entry for entry in ours if any(path.parent in busy for path in _files(entry))]
         gone = [entry for entry in ours if entry not in kept]

@@ -170,7 +170,7 @@ def _transfer(function: Any, verb: str, remote: str, cache_dir: str | None, key:
 
 @cache.command("push")
 def cache_push(remote: Remote, key: Key = "", cache_dir: CacheDir = None, as_json: Json = False) -> None:
-    """Send whole records that the remote lacks."""
+    """Send complete records that the remote lacks."""
     _transfer(neuron_po.cache_push, "Pushed", remote, cache_dir, key, as_json)
 
 

@@ -4,6 +4,7 @@ import resource
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from neuron_po import console
 from neuron_po.backends.selection import choose_backend
 from neuron_po.commands.precompile import precompile
 from neuron_po.commands.sweep import sweep
@@ -25,6 +26,7 @@ def run_job(
     job: Job, node: Node, vary: Sequence[str] = (), push: bool = False, on_log: OnLog | None = None
 ) -> str | None:
     """Train or, with `vary`, sweep. Returns the run, or the best trial, on the first node."""
+    console.quiet_libraries()
     compiled = trial_jobs(job, grid_of(vary))[0] if vary else job
     precompiling: dict[str, Any] = {"job": compiled.given(), "push": push}
     training: dict[str, Any] = {"job": job.given(), "vary": list(vary), "on_log": on_log}

@@ -1,4 +1,4 @@
-"""JSON between a process and the ranks that it started. A function stays where it is, and ranks call it from afar."""
+"""JSON between a process and the ranks that it started. A function stays where it is, and ranks call it remotely."""
 
 import json
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def receive(pipe: Connection) -> Message:
 
 
 def describe(error: Exception) -> Message:
-    """An error as a message. One of a stranger's class becomes a RunFailed."""
+    """An error as a message. One of another library's class becomes a RunFailed."""
     kind = next((kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__), None)
     if kind is None:
         return {"error": "RunFailed", "text": f"{type(error).__name__}: {error}"}

@@ -1,4 +1,4 @@
-"""How many ranks there are, and each one's place among them."""
+"""How many ranks there are, and each one's groups."""
 
 import os
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Mesh:
-    """One rank's place. Groups may be strided, so the place is looked up, never computed."""
+    """One rank's groups. They may be strided, so its index is looked up, never computed."""
 
     rank: int
     tensor_groups: Groups

@@ -1,4 +1,4 @@
-"""Host-side coordination over a gloo side group, which stays truthful while a device only pretends to run."""
+"""Host-side coordination over a gloo side group, which works even while graphs are only being extracted."""
 
 import contextlib
 import itertools
@@ -124,6 +124,6 @@ class Ranks:
                 failure = RunFailed("The first node is gone. Run the same command again to resume.")
         if failure and not finished.wait(GRACE_SECONDS):
             console.say(str(failure), "red")
-            # torchrun ends a node's ranks as soon as one exits, so the one that speaks goes first.
+            # torchrun ends a node's ranks as soon as one exits, so the one that prints exits first.
             time.sleep(0 if self.leads_node else GRACE_SECONDS)
             os._exit(failure.exit_status)

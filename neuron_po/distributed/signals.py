@@ -28,8 +28,9 @@ class StopRequest:
         """`command` is the command line that resumes the run. With none, the process is a caller's."""
         self.may_kill = command is not None
         self.asked = False
+        """Whether a signal has come."""
         self.deferred = False
-        """Whether there is work to save. Until then a signal stops the process where it stands."""
+        """Whether there is work to save. Until then a signal stops the process at once."""
         self.resume = f"Resume with: {command}" if command else "Run the same job again to resume."
 
     def __call__(self, number: int, _: FrameType | None) -> None:

@@ -1,7 +1,7 @@
 """Run a function on ranks of our own, in the environment that torchrun would give them.
 
 torch's elastic launcher does not serve here. It takes over the caller's signal handlers for good, allows ranks 30
-seconds to save, logs its own account of a failure, and gives them no way to call back.
+seconds to save, logs failures in its own words, and gives them no way to call back.
 """
 
 import itertools
@@ -26,7 +26,7 @@ from neuron_po.errors import Interrupted, RunFailed, explain
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 5
 """How long the others have to end by themselves once a rank has failed."""
-_AGAIN = "Run the same command again: it goes on from the last checkpoint."
+_AGAIN = "Run the same command again: it resumes from the last checkpoint."
 
 
 def spawn(function: str, arguments: dict[str, Any], world: int, variables: Mapping[str, str]) -> Any:
@@ -147,7 +147,7 @@ class _Group:
                 self.callee.send_request(pipe, request)
         deadline = float("inf")
         while True:
-            # Statuses first: what a rank said before it ended is then still heard.
+            # Statuses first: a rank's last message is then still read.
             self.statuses = [process.poll() for process in self.processes]
             self._listen()
             if any(self.statuses):

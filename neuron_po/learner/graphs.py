@@ -1,6 +1,6 @@
 """A device whose compiler works in a private folder: filled from the cache before, and published to it after.
 
-So whatever appears in that folder is a graph outside the manifest, and no other job's lock or failure is ever met.
+So whatever appears in that folder is a graph outside the manifest, and no other job's lock or failure is ever seen.
 """
 
 import shlex
@@ -95,7 +95,7 @@ class Graphs:
     @contextmanager
     def _own_folder(self, compiler: Compiler) -> Iterator[str]:
         """On a miss it outlives a failure or a kill, so that the next try keeps the finished graphs."""
-        staging = Staging(resumes=None if self.entry else [self.registry.root, self.key])
+        staging = Staging(resume_key=None if self.entry else [self.registry.root, self.key])
         keep = False
         try:
             compiler.drop_unfinished(staging.path)
@@ -121,7 +121,7 @@ class Graphs:
             )
 
     def settle(self) -> None:
-        """Once every rank has met its graphs: finish compiling the new ones, and record them."""
+        """Once every rank has traced its graphs: finish compiling the new ones, and record them."""
         if self.compiler is None or self.record is None or self.key is None:
             return
         self.ranks.barrier()
