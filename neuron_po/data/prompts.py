@@ -5,12 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from neuron_po import console
-from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.formats.table import GENERATED_COLUMNS
 from neuron_po.data.sources.raw import BadRecord, RawRecord, column_key
-from neuron_po.data.sources.sources import Reader, as_reader
+from neuron_po.data.sources.sources import as_reader
 from neuron_po.data.tokenize.dialect import Message
-from neuron_po.data.tokenize.encoding import Encoder, hash_ids, skip_or_refuse, with_source
+from neuron_po.data.tokenize.encoding import (
+    Encoder,
+    advising_to_skip,
+    encoders_and_records,
+    hash_ids,
+    skip_or_refuse,
+)
 from neuron_po.data.tokenize.prompt_record import prompt_record, server_messages
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.text_hashes import prompt_text_hash
@@ -45,14 +50,16 @@ class Prompt:
 def read_prompts(job: Job, renderer: Renderer, source: Any, key: str = "--prompts") -> Iterator[Prompt]:
     """A record may be in any format that training reads, or have no answer."""
     reader = as_reader(source, key)
-    if renderer.name and not renderer.wraps_text and any(_is_chat(*one) for one in _records(job, renderer, reader)):
+    records = encoders_and_records(job, renderer, reader, "prompts")
+    if renderer.name and not renderer.wraps_text and any(_is_chat(*one) for one in records):
         renderer = replace(renderer, wraps_text=True)
-    for number, (encoder, raw) in enumerate(_records(job, renderer, reader)):
-        try:
-            if not raw.is_empty:
-                yield _prompt(encoder, raw, number)
-        except BadRecord as error:
-            console.warn(f"skipped {skip_or_refuse(job, raw, error)}")
+    with advising_to_skip(job, renderer, reader, "prompts"):
+        for number, (encoder, raw) in enumerate(encoders_and_records(job, renderer, reader, "prompts")):
+            try:
+                if not raw.is_empty:
+                    yield _prompt(encoder, raw, number)
+            except BadRecord as error:
+                console.warn(f"skipped {skip_or_refuse(job, raw, error)}")
 
 
 def prompt_ids(job: Job, renderer: Renderer, prompt: str | list[Message]) -> list[int]:
@@ -61,12 +68,6 @@ def prompt_ids(job: Job, renderer: Renderer, prompt: str | list[Message]) -> lis
         return _prompt(Encoder(job, renderer, "prompts"), RawRecord("the prompt", {"prompt": prompt}), 0).ids
     except BadRecord as error:
         raise Refused(f"The prompt cannot be used: {error}") from None
-
-
-def _records(job: Job, renderer: Renderer, reader: Reader) -> Iterator[tuple[Encoder, RawRecord]]:
-    for source, own_reader in reader.per_source():
-        encoder = Encoder(with_source(job, source), renderer, "prompts")
-        yield from ((encoder, raw) for raw in own_reader.records(known_columns(encoder.job.dataset)))
 
 
 def _is_chat(encoder: Encoder, raw: RawRecord) -> bool:

@@ -1,5 +1,6 @@
 """Start and stop tokens, the prompt's boundary, and cuts, over two kinds of tokenizer."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -241,3 +242,12 @@ def test_a_template_is_told_the_date_that_a_run_began_on(job, zoo):
     made = neuron_po.load_job(job(dataset__chat_template="dated.jinja"))
     renderer = load_renderer(made, zoo.model(), "2001-02-03")
     assert renderer.tokenizer.decode(prompt_ids(made, renderer, "why")).startswith("03.02.2001<|im_start|>")
+
+
+@pytest.mark.parametrize(("lines", "advised"), [("B", False), ("BJB", False), ("BG", True), ("JG", True), ("GJ", True)])
+def test_skipping_is_advised_only_where_it_would_leave_a_record(planned, lines, advised):
+    kinds = {"G": json.dumps(pair("why")), "B": json.dumps(pair("why", None)), "J": '{"prompt": }'}
+    Path("data.jsonl").write_text("".join(f"{kinds[line]}\n" for line in lines))
+    with pytest.raises(Refused, match="line") as refusal:
+        planned(Path("data.jsonl"))
+    assert ("on_error=skip" in str(refusal.value)) == advised

@@ -4,8 +4,9 @@ import json
 from array import array
 from bisect import bisect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Literal
 
@@ -14,12 +15,13 @@ from tokenizers import Encoding
 from xxhash import xxh3_64_intdigest
 
 from neuron_po.data.cutting import marker_tokens
-from neuron_po.data.formats.columns import column_value
+from neuron_po.data.formats.columns import column_value, known_columns
 from neuron_po.data.formats.marks import is_trained
 from neuron_po.data.formats.parser import UNTRAINED, Reading, RecordParser
 from neuron_po.data.formats.transcripts import Transcripts
 from neuron_po.data.formats.values import as_weight, spelling
-from neuron_po.data.sources.raw import BadRecord, RawRecord, is_blank
+from neuron_po.data.sources.raw import TOO_LARGE, BadRecord, RawRecord, is_blank
+from neuron_po.data.sources.sources import Reader
 from neuron_po.data.tokenize.boundary import Segment
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.prompt_record import prompt_record
@@ -32,7 +34,7 @@ from neuron_po.job import Job
 from neuron_po.job.data import Source
 
 MALFORMED, EMPTY = "malformed", "empty"
-FEW_TURNS = 16
+FEW_TURNS, RECORDS_TRIED = 16, 200
 Ids = list[int]
 Mode = Literal["examples", "each_answer", "prompts"]
 """What a record gives: what the objective takes, an example for every answer that it lists, or its prompt alone."""
@@ -64,8 +66,7 @@ class Encoder:
             try:
                 pending += [(number, texts) for texts in self._read(raw, number, tally)]
             except BadRecord as error:
-                could_skip = self.job.dataset.on_error == "skip" or not records[1:] or any(map(self._reads, records))
-                tally.problems.append(skip_or_refuse(self.job, raw, error, could_skip))
+                tally.problems.append(skip_or_refuse(self.job, raw, error))
                 tally.drop(number, MALFORMED)
         return self._tokenize(pending, tally)
 
@@ -104,7 +105,7 @@ class Encoder:
         tally.note(columns.notes)
         return [texts]
 
-    def _reads(self, raw: RawRecord) -> bool:
+    def reads(self, raw: RawRecord) -> bool:
         try:
             return not raw.is_empty and bool(self._read(raw, 0, Tally()))
         except (BadRecord, Refused):
@@ -209,12 +210,38 @@ class Encoder:
         return not any(self.unknown in text for text in self._to_encode(one))
 
 
-def skip_or_refuse(job: Job, raw: RawRecord, error: BadRecord, could_skip: bool = True) -> str:
-    """The message for a malformed record that is skipped. `could_skip`: skipping would leave some records."""
+class Malformed(Refused):
+    """A record that `dataset.on_error: skip` would drop."""
+
+
+def skip_or_refuse(job: Job, raw: RawRecord, error: BadRecord) -> str:
+    """The message for a malformed record that is skipped."""
     if job.dataset.on_error == "refuse":
-        hint = "\n(dataset.on_error=skip drops such records.)" if could_skip else ""
-        raise Refused(f"{raw.where}: {error}{hint}") from None
+        raise Malformed(f"{raw.where}: {error}") from None
     return f"{raw.where}: {error}"
+
+
+@contextmanager
+def advising_to_skip(job: Job, renderer: Renderer, reader: Reader, mode: Mode) -> Iterator[None]:
+    """Name `dataset.on_error` in the refusal of a record, unless skipping would seem to leave none."""
+    try:
+        yield
+    except Malformed as refusal:
+        with suppress(Refused):
+            # Looking past a huge line would mean reading it.
+            is_huge = TOO_LARGE in str(refusal)
+            records = islice(encoders_and_records(job, renderer, reader, mode), RECORDS_TRIED)
+            if is_huge or any(encoder.reads(raw) for encoder, raw in records):
+                refusal.args = (f"{refusal}\n(dataset.on_error=skip drops such records.)",)
+        raise
+
+
+def encoders_and_records(
+    job: Job, renderer: Renderer, reader: Reader, mode: Mode
+) -> Iterator[tuple[Encoder, RawRecord]]:
+    for source, own_reader in reader.per_source():
+        encoder = Encoder(with_source(job, source), renderer, mode)
+        yield from ((encoder, raw) for raw in own_reader.records(known_columns(encoder.job.dataset)))
 
 
 def with_source(job: Job, source: Source | None) -> Job:

@@ -25,7 +25,7 @@ from neuron_po import console
 from neuron_po.data.formats.columns import known_columns
 from neuron_po.data.sources.raw import BadRecord, RawRecord
 from neuron_po.data.sources.sources import Reader
-from neuron_po.data.tokenize.encoding import Encoder, Mode, with_source
+from neuron_po.data.tokenize.encoding import Encoder, Mode, advising_to_skip, with_source
 from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.errors import Refused
@@ -160,7 +160,8 @@ def _write(
         encoder = Encoder(with_source(job, source), renderer, mode)
         first_record, tally = sum(tally.rows for tally in tallies), Tally()
         tallies.append(tally)
-        with closing(_encode(encoder, own_reader, first_record)) as chunks:
+        chunks = _encode(encoder, own_reader, first_record)
+        with advising_to_skip(job, renderer, reader, mode), closing(chunks):
             for chunk in chunks:
                 tally.add(chunk.tally)
                 if not renderer.wraps_text and _are_mixed(tallies):
