@@ -57,7 +57,8 @@ def needs_check(backend: Backend) -> bool:
 
 def run_check(backend: Backend) -> dict[str, str]:
     """What this rank got wrong, and how. Two rounds, so that a replayed graph must take up new inputs."""
-    program, faults = backend.program(partial(_compute, backend)), {}
+    program = backend.program(partial(_compute, backend))
+    faults: dict[str, str] = {}
     for seed in range(2):
         inputs = _inputs(seed, backend.mesh.rank)
         outputs = program(*(backend.put(torch.from_numpy(array)) for array in inputs))

@@ -76,7 +76,7 @@ def build_request(job: Job, hosts: Hosts, vary: Sequence[str] = ()) -> tuple[dic
     settings["sagemaker_region"] = hosts.region
     metrics = [*METRICS, *(f"eval_{name}" for name in METRICS), "grad_norm", "learning_rate"]
     seconds = round(3600 * hosts.max_hours)
-    request = {
+    request: dict[str, Any] = {
         "TrainingJobName": name,
         "RoleArn": hosts.role,
         "AlgorithmSpecification": {
