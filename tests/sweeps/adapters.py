@@ -49,6 +49,14 @@ def test_sampling_and_exports_are_those_of_the_adapted_model(made):
     parity.check_exports(made)
 
 
+@pytest.mark.skipif(BEFORE_5, reason="no different on the XLA stack")
+def test_dropout_on_experts_and_the_head_does_not_depend_on_the_shards(job, zoo):
+    made = job(model=zoo.model("mixtral"), lora__dropout=0.3, lora__target_modules=["experts", "lm_head"])
+    expected = run(made)
+    assert expected.norms != run(made | {"lora": made["lora"] | {"dropout": 0}}).norms
+    run(made, 2, 2).assert_close(expected)
+
+
 @pytest.mark.skipif(not BEFORE_5, reason="needs torch-xla")
 def test_only_precompiled_graphs_run_and_neuron_takes_them(made):
     from tests.support.on_xla import lint

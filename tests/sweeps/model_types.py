@@ -17,12 +17,15 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from neuron_po.errors import Refused
+from neuron_po.model.describe.families import expert_count
 from neuron_po.model.probe.operators import lacking_on_neuron
 from tests.support import any_model, parity, tiny
+from tests.support.exports import Opened
 
 CPU_SECONDS_EACH = 90
 LEAST_SHARE = 0.8
@@ -31,6 +34,17 @@ MATCH, REFUSED, NO_PLAIN, FAILED = "match", "refused", "plain cannot train it", 
 
 class OutOfTime(BaseException):
     """No `Exception`, which the product would take for the model's own failure."""
+
+
+def check_new_adapter(model, folder):
+    """The default LoRA, which takes the experts too, gives its scores in PEFT and when merged."""
+    opened = Opened(model, lora={"rank": 4}).trained(0.02)
+    scores = parity.ours(opened.model_spec, whole=opened.flat).scores
+    for loaded in (
+        parity.load_plain(model, opened.adapter(folder / "new")),
+        parity.load_plain(opened.merge(folder / "merged")),
+    ):
+        torch.testing.assert_close(parity.plain_scores(loaded), scores, atol=1e-5, rtol=1e-5)
 
 
 def outcome(model_type, folder, zoo, exports):
@@ -43,6 +57,8 @@ def outcome(model_type, folder, zoo, exports):
         model_spec = parity.model_spec_of(model, folder / "adapter")
         parity.ours(model_spec, checkpointing=True).assert_close(expected)
         lacking = lacking_on_neuron(model_spec)
+        if expert_count(model_spec.config):
+            check_new_adapter(model, folder)
         if exports:
             rows = tiny.rows(count=3)
             parity.check_exports(tiny.job(zoo, folder, "dpo", model=model, dataset__train=rows, shape=[1, 40]))
