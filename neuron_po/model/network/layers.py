@@ -1,12 +1,10 @@
 """The layers that read the adapter: a linear layer with its LoRA, and an embedding with its LoRA and trained rows."""
 
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
 from neuron_po.backends.eager import Backend
 from neuron_po.model.describe.families import scored_vocabulary
@@ -137,63 +135,8 @@ class ScoredOnly:
         self.whole, mlp.forward = mlp.forward, self.forward
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.scored is None:
+        if self.scored is None or not len(self.scored):
             return self.whole(hidden)
-        flat, places = hidden.flatten(0, 1), torch.arange(len(self.scored), device=hidden.device)
-        place_of_token = places.new_zeros(len(flat)).scatter(0, self.scored, places)
-        return self.whole(flat.index_select(0, self.scored)).index_select(0, place_of_token).view_as(hidden)
-
-
-def shorten_elementwise_work(block: Any) -> None:
-    """For a tested family where nothing fuses it: autograd's own derivatives cast and pass over a tensor many times."""
-    for norm in block.modules():
-        if hasattr(norm, "variance_epsilon"):
-            norm.forward = partial(_rms_norm, norm)
-    mlp = getattr(block, "mlp", None)
-    if hasattr(mlp, "gate_proj") and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation):
-        mlp.forward = partial(_gated_mlp, mlp)
-
-
-def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
-    return _RmsNorm.apply(hidden, norm.weight, norm.variance_epsilon)
-
-
-def _gated_mlp(mlp: Any, hidden: Tensor) -> Tensor:
-    return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
-
-
-class _RmsNorm(torch.autograd.Function):
-    """y = weight * n, with n = x * r and r = 1 / sqrt(mean(x^2) + epsilon). The weight is frozen.
-
-    With g = weight * dy:  dx = r * (g - n * mean(g * n))
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        values = hidden.float()
-        factor = torch.rsqrt((values * values).mean(-1, keepdim=True) + epsilon)
-        ctx.save_for_backward(normed := values * factor, factor, weight)
-        return (normed * weight.float()).to(hidden.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        normed, factor, weight = ctx.saved_tensors
-        grad_normed = grad_output.float() * weight.float()
-        along = (grad_normed * normed).mean(-1, keepdim=True)
-        return ((grad_normed - normed * along) * factor).to(grad_output.dtype), None, None
-
-
-class _SwiGlu(torch.autograd.Function):
-    """silu(gate) * up, where silu' = silu + sigmoid * (1 - silu)."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate) * up
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        activation, grad = nn.functional.silu(gate), grad_output.float()
-        slope = activation.lerp(gate.new_ones(()), gate.sigmoid())
-        return (grad * up.float() * slope.float()).to(gate.dtype), (grad * activation.float()).to(up.dtype)
+        flat, indices = hidden.flatten(0, 1), torch.arange(len(self.scored), device=hidden.device)
+        index_of_token = indices.new_zeros(len(flat)).scatter(0, self.scored, indices)
+        return self.whole(flat.index_select(0, self.scored)).index_select(0, index_of_token).view_as(hidden)

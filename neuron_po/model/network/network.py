@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from neuron_po.backends.eager import Backend, head_block
 from neuron_po.backends.selection import Choice
 from neuron_po.model.describe import families, hf_model
+from neuron_po.model.describe.hf_model import is_within
 from neuron_po.model.describe.model_spec import ModelSpec, rows_name
 from neuron_po.model.network.attention import ATTENTION
 from neuron_po.model.network.collectives import connect
+from neuron_po.model.network.elementwise import use_short_derivatives, use_short_rotation
 from neuron_po.model.network.frozen import FrozenTensors, WeightSource
 from neuron_po.model.network.heads import LanguageHead
 from neuron_po.model.network.layers import (
@@ -22,10 +24,8 @@ from neuron_po.model.network.layers import (
     Lora,
     ScoredOnly,
     Vocabulary,
-    shorten_elementwise_work,
 )
 from neuron_po.model.network.mixture.routing import Routers
-from neuron_po.model.network.rotary import use_short_rotation
 from neuron_po.model.network.sharding import Shard
 from neuron_po.model.weights.adapted import FrozenWeights
 from neuron_po.model.weights.weights import Weights
@@ -53,48 +53,47 @@ class Network:
             weights = FrozenWeights(model_spec, weights)
         self.frozen = FrozenTensors(shard, weights, backend, sibling.frozen if sibling else None)
         self.frozen.fill(model)
-        # A start adapter may have a LoRA in a tower that text does not pass through.
-        used = [
-            one for one in model_spec.targets if one.kind == "head" or hf_model.is_within(one.module, model_spec.tower)
-        ]
-        self.loras = {target: Lora(target, shard.slice_of_lora(target), backend) for target in used}
-        of_tables = {target.kind: self.loras[target] for target in model_spec.table_targets}
         vocabulary = Vocabulary(shard, backend)
-        self.embedding = AdaptedEmbedding(model.get_input_embeddings(), vocabulary, of_tables.get("embedding"), backend)
+        # A start adapter may have a LoRA in a tower that text does not pass through.
+        in_use = [one for one in model_spec.targets if one.kind == "head" or is_within(one.module, model_spec.tower)]
+        self.loras = {target: Lora(target, shard.slice_of_lora(target), backend) for target in in_use}
+        table_loras = {target.kind: self.loras[target] for target in model_spec.table_targets}
+        table = model.get_input_embeddings()
+        self.embedding = AdaptedEmbedding(table, vocabulary, table_loras.get("embedding"), backend)
+        self._adapt_layers()
+        self.routers = Routers(model, model_spec, shard.size)
+        if model_spec.shardable and not backend.fuses_softmax:
+            use_short_derivatives(self.trunk)
+        blocks = hf_model.blocks(model)
+        self._prepare_blocks(blocks, checkpointing)
+        self.last_mlp = ScoredOnly(blocks[-1].mlp) if last_mlp_skips_tokens(model_spec, backend.choice) else None
+        if not model_spec.reward:
+            self.head = self._take_head(vocabulary, table_loras.get("head"))
+
+    def _adapt_layers(self) -> None:
         for target, lora in self.loras.items():
             if target.kind == "experts":
                 self.frozen.experts[target.module.rpartition(".")[0]].loras[target.projection] = lora
             elif target.kind == "linear":
-                model.set_submodule(target.module, AdaptedLinear(model.get_submodule(target.module), lora))
-        self.routers = Routers(model, model_spec, shard.size)
-        names = {module: name for name, module in model.named_modules()}
-        blocks = hf_model.blocks(model)
+                self.model.set_submodule(target.module, AdaptedLinear(self.model.get_submodule(target.module), lora))
+
+    def _prepare_blocks(self, blocks: list[Any], checkpointing: bool) -> None:
+        names = {module: name for name, module in self.model.named_modules()}
         for block in blocks:
-            if model_spec.shardable:
+            if self.model_spec.shardable:
                 use_short_rotation(block.self_attn)
-            if model_spec.shardable and not backend.fuses_softmax:
-                shorten_elementwise_work(block)
-            if shard.size > 1:
-                connect(block, shard, backend)
-            block.forward = backend.compile_block(block.forward)
+            if self.shard.size > 1:
+                connect(block, self.shard, self.backend)
+            block.forward = self.backend.compile_block(block.forward)
             if checkpointing and not hf_model.shares_keys(block):
-                is_adapted = any(hf_model.is_within(target.module, names[block]) for target in used)
-                block.forward = _recomputed(block.forward, is_adapted, backend)
-        self.last_mlp = ScoredOnly(blocks[-1].mlp) if last_mlp_skips_tokens(model_spec, backend.choice) else None
-        if not model_spec.reward:
-            head, logits = model.get_output_embeddings(), model_spec.packing_mode.logits
-            row_sum = self.frozen.head_row_sum(vocabulary)
-            self.head = LanguageHead(
-                head.weight,
-                head.bias,
-                row_sum,
-                of_tables.get("head"),
-                vocabulary,
-                logits,
-                head_block(backend.choice),
-                backend,
-            )
-            head.forward = _stop_at_head
+                is_adapted = any(is_within(target.module, names[block]) for target in self.loras)
+                block.forward = _recomputed(block.forward, is_adapted, self.backend)
+
+    def _take_head(self, vocabulary: Vocabulary, lora: Lora | None) -> LanguageHead:
+        stock, logits = self.model.get_output_embeddings(), self.model_spec.packing_mode.logits
+        stock.forward = _stop_at_head
+        row_sum, block = self.frozen.head_row_sum(vocabulary), head_block(self.backend.choice)
+        return LanguageHead(stock.weight, stock.bias, row_sum, lora, vocabulary, logits, block, self.backend)
 
     @contextmanager
     def using(self, adapter: dict[str, Tensor], dropout: bool = False, own_dropout: bool = False) -> Iterator[None]:
