@@ -127,9 +127,3 @@ def untrained_tokens(model_spec: ModelSpec, weights: Weights, in_use: list[int],
         twins = (torch.cdist(rows, others) < 0.02 * typical).sum(1) > 1
         found |= {suspects[index] for index in torch.nonzero(twins | (rows.norm(dim=1) < 0.1 * typical))}
     return sorted(found)
-
-
-def __getattr__(name):  # SHIM
-    from neuron_po.model.weights import adapter_files
-
-    return getattr(adapter_files, name)
