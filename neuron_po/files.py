@@ -93,6 +93,17 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def read_settings(path: Path, key: str) -> dict[str, Any]:
+    """A JSON object that a user gave. `key` is the job's key that led to the file."""
+    try:
+        settings = read_json(path)
+    except ValueError as error:
+        raise Refused(f"{key}: {path} is not valid JSON ({error}).") from None
+    if not isinstance(settings, dict):
+        raise Refused(f"{key}: {path} does not hold a JSON object.")
+    return settings
+
+
 def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix not in _UPLOAD_MARKERS)
 
