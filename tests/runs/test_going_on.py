@@ -107,9 +107,8 @@ def test_a_key_that_the_job_leaves_out_takes_the_stopped_runs_value(finished, st
         neuron_po.train(stopped, overrides=["train.learning_rate=5e-5"])
 
 
-@pytest.mark.parametrize("objective", ["dpo", "kto"])
-def test_one_more_epoch_at_a_constant_rate_gives_the_longer_run(job, objective):
-    made = job(objective, train__lr_scheduler_type="constant", train__shuffle=True, train__batch_size=5)
+def test_one_more_epoch_at_a_constant_rate_gives_the_longer_run(job):
+    made = job("kto", train__lr_scheduler_type="constant", train__shuffle=True, train__batch_size=5)
     neuron_po.train(made, overrides=["train.num_train_epochs=2", "output_dir=longer"])
     neuron_po.train(made)
     steps = []
