@@ -188,6 +188,10 @@ class Job(Section):
             if objective.needs_reward:
                 raise ValueError(f"reward: is required, since {self.type} trains on the model's own scored answers")
             return
+        if self.dataset.answers not in (None, self.sampling.n):
+            raise ValueError("dataset.answers: with `reward`, rollout.n says how many there are; remove it")
+        if self.dataset.max_completion_length:
+            raise ValueError("dataset.max_completion_length: with `reward`, the limit is rollout.max_new_tokens")
         if self.sampling.n < 2 and objective.takes.value != "label":
             raise ValueError("rollout.n: a reward compares a prompt's answers, so sample at least 2")
         if self.sampling.temperature == 0:

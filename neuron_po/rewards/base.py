@@ -26,8 +26,8 @@ class Scorer(Protocol):
     name: str
     identity: Any
     """JSON that changes when the source does."""
-    is_optional: bool
-    """Whether None means "does not apply", so that a sum goes on without it, and not "could not be scored"."""
+    is_function: bool
+    """A function's None means "does not apply", and a sum goes on without it. A model's means "too long"."""
 
     def score(self, records: list[Record], where: list[str], state: dict[str, Any]) -> Scores:
         """Every rank calls this with the same records, and gets the same result."""

@@ -20,7 +20,7 @@ MAX_TOKENS = 8192
 
 
 class HostClassifier:
-    is_optional = False
+    is_function = False
 
     def __init__(self, source: str, ranks: Ranks) -> None:
         self.source, self.ranks, self.name = source, ranks, Path(source).name

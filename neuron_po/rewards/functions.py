@@ -39,7 +39,7 @@ _ALWAYS_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "l
 class FunctionScorer:
     """The first rank calls the function and tells the others, so they agree even if it draws random numbers."""
 
-    is_optional = True
+    is_function = True
 
     def __init__(
         self, source: RewardSource, place: int, ranks: "Ranks", bridge: Bridge | None, columns: Collection[str] | None

@@ -84,7 +84,7 @@ def with_job(model: Model, job: Job) -> Model:
 
 
 class ModelScorer:
-    is_optional = False
+    is_function = False
 
     def __init__(self, model: Model, name: str, device: Device) -> None:
         # The records come with the usual names, and each of them is wanted.

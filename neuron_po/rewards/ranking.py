@@ -103,13 +103,13 @@ def _score(reward: Reward, window: list[Answered]) -> list[list[float | None]]:
 
 def _require_same_scores(reward: Reward, answered: Iterator[Answered], earlier: list[Any], output: str) -> None:
     """No digest covers all that a function reads, so it scores the first records again."""
-    if not any(scorer.is_optional for scorer in reward.scorers):
+    if not any(scorer.is_function for scorer in reward.scorers):
         return
     window = list(islice(answered, len(earlier)))
     for one, before, now in zip(window, earlier, _score(reward, window), strict=True):
         pairs = zip(before, now, strict=True)
         # A model in the same sum rounds by how its batch was packed.
-        tolerance = 0 if all(scorer.is_optional for scorer in reward.scorers) else 0.02
+        tolerance = 0 if all(scorer.is_function for scorer in reward.scorers) else 0.02
         if not all(a == b or (None not in (a, b) and math.isclose(a, b or 0, abs_tol=tolerance)) for a, b in pairs):
             raise Refused(
                 f"--output: {output} was begun with another reward: {one.where} scored {before}, and now {now}. "

@@ -71,7 +71,7 @@ class Reward:
         return total
 
     def _sum(self, values: Sequence[float | None]) -> float | None:
-        if any(value is None and not scorer.is_optional for value, scorer in zip(values, self.scorers, strict=True)):
+        if any(value is None and not scorer.is_function for value, scorer in zip(values, self.scorers, strict=True)):
             return None
         terms = [value * weight for value, weight in zip(values, self.weights, strict=True) if value is not None]
         return sum(terms) if terms else None

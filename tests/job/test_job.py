@@ -62,6 +62,7 @@ def write(name, content):
         (["reward=check.py"], "file.py:name"),
         (["reward=a.py:f", "rollout.n=1"], "rollout.n: "),
         (["reward=a.py:f", "rollout.temperature=0"], "rollout.temperature: "),
+        (["reward=a.py:f", "dataset.max_completion_length=9"], "the limit is rollout.max_new_tokens"),
         (["reward=a.py:f", "type=kto"], "dataset.threshold: is required"),
         (["reward=a.py:f", "type=reward"], "reward: a reward model writes no text"),
         (["model.name=x"], "model holds a single value"),

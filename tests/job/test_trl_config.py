@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import trl
 import yaml
-from trl.scripts import dpo
+from trl.scripts import dpo, sft
 
 import neuron_po
 from tests.support import tiny
+from tests.support.data import assistant, user
 
 
 def test_a_config_gives_the_curve_that_trl_gives(zoo, monkeypatch):
@@ -60,3 +61,17 @@ def test_a_config_gives_the_curve_that_trl_gives(zoo, monkeypatch):
         assert {entry["step"]: entry[name] for entry in ours.log_history if name in entry} == pytest.approx(
             expected, rel=1e-3
         )
+
+
+def test_an_sft_config_scores_the_turns_that_trl_scores(zoo, monkeypatch):
+    Path("chats").mkdir()
+    chats = [{"messages": [user(row["prompt"]), assistant(row["chosen"])]} for row in tiny.rows(count=4)]
+    tiny.write_rows(Path("chats/train.jsonl"), chats)
+    config = {"model_name_or_path": zoo.model(), "dataset_name": "chats", "output_dir": "theirs", "use_peft": True}
+    config |= {"use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1, "save_strategy": "no"}
+    Path("sft.yaml").write_text(yaml.safe_dump(config))
+    losses = []
+    monkeypatch.setattr(trl.SFTTrainer, "log", lambda _, logs, *rest: losses.append(logs.get("loss")))
+    sft.main(*sft.make_parser().parse_args_and_config(["--config", "sft.yaml"]))
+    ours = neuron_po.train("sft.yaml", overrides=["type=sft", "output_dir=ours", "backend=cpu"])
+    assert ours.log_history[0]["loss"] == pytest.approx(losses[0], rel=1e-4)

@@ -11,7 +11,9 @@ _COUNTERPARTS = {
     "dataset_name datasets train_dataset dataset_config dataset_train_split": "dataset.train?",
     "eval_dataset dataset_test_split test_split_size val_set_size val_size": "dataset.eval?",
     "dataset_text_field": "dataset.columns?",
-    "chat_template_path template eos_token": "dataset.chat_template?",
+    "chat_template_path template": "dataset.chat_template?",
+    "eos_token bos_token": "dataset.special_tokens?",
+    "assistant_only_loss completion_only_loss train_on_inputs train_on_prompt": "dataset.score_prompts?",
     "max_seq_length sequence_len cutoff_len": "dataset.max_length?",
     "per_device_train_batch_size gradient_accumulation_steps micro_batch_size": _BATCH,
     "per_device_eval_batch_size pad_to_multiple_of": "shape? It sets what the device sees at once",
@@ -25,8 +27,8 @@ _COUNTERPARTS = {
     "logging_strategy": "train.logging_steps? It takes steps, a share of the run or epoch",
     "train_sampling_strategy shuffle_dataset": "train.shuffle?",
     "data_seed": "train.seed?",
-    "lora_target_modules lora_target": "lora.target_modules?",
-    "modules_to_save lora_modules_to_save": "lora.trainable_tokens? Only token rows train, never whole layers",
+    "lora_target_modules lora_target target_parameters lora_target_parameters": "lora.target_modules?",
+    "modules_to_save lora_modules_to_save": "lora.target_modules? No layer trains whole, but lm_head takes a LoRA",
     "rpo_alpha": "loss.loss_weights? It weighs the terms of loss.type: [sigmoid, sft]",
     "use_rslora": "lora.alpha? Multiply it by the square root of the rank",
     "r": "lora.rank?",
@@ -38,7 +40,7 @@ _COUNTERPARTS = {
 _NEEDLESS = {
     "use_peft task_type bias": "every run trains a plain LoRA",
     "optim optimizer": "the optimizer is AdamW",
-    "assistant_only_loss completion_only_loss": "only the assistant's turns are ever scored",
+    "sample_packing": "rows are packed by default",
     "precompute_ref_log_probs": "the reference is always scored ahead",
 }
 

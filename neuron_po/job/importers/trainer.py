@@ -178,7 +178,7 @@ def set_precision(config: Conversion, bfloat16: list[str], float16: list[str], o
     """The lists hold the tool's flags that ask for each."""
     half = any(map(config.is_on, float16))
     asked = half or any(map(config.is_on, bfloat16))
-    remark = "bfloat16, the 16-bit format here" if half else ""
+    remark = "bfloat16, since float16 is not offered" if half else ""
     config.set("precision", "bfloat16" if asked else otherwise, *bfloat16, *float16, remark=remark)
 
 
@@ -233,7 +233,7 @@ def set_packed_batch(config: Conversion, *keys: str) -> None:
         theirs, rows = config.origins["train.batch_size"], config.remarks.pop("train.batch_size")
         config.unset("train.batch_size", "")
         config.left_out = {key: reason for key, reason in config.left_out.items() if key not in theirs}
-        config.set("train.batch_tokens", size * length, *keys, *theirs, remark=f"rows of {length} tokens: {rows}")
+        config.set("train.batch_tokens", size * length, *keys, *theirs, remark=f"{length} tokens x {rows}")
     config.leave_out("rows are always packed", *keys)
 
 

@@ -131,7 +131,7 @@ def _batch(config: Conversion) -> None:
     if answers % each:
         why = f"must divide a step's {answers} answers; for more devices, add num_processes=N"
         config.refuse("num_generations", why, unless="train.batch_size")
-    remark = f"prompts of {each} answers, from {config.remarks['train.batch_size']}"
+    remark = f"in prompts of {each} answers, where the answers are {config.remarks['train.batch_size']}"
     config.set("train.batch_size", max(answers // each, 1), *config.origins["train.batch_size"], remark=remark)
 
 
