@@ -113,6 +113,16 @@ class Model:
         return start_values(model_spec, self.weights, self.job.train.seed)
 
     @cached_property
+    def before(self) -> "Model":
+        """The model to load `start` on: itself, or the bare base of an adapter's folder that replaces whole weights."""
+        if self.run or self.place is None or not self.model_spec.changes_frozen_weights:
+            return self
+        bare, model_spec = Model(self.job), copy.copy(self.model_spec)
+        model_spec.adapter = None
+        vars(bare).update(setup=self.setup, _described=(self.renderer, model_spec), weights=self.weights)
+        return bare
+
+    @cached_property
     def reference(self) -> "Model | None":
         """The model that the job's `reference` names."""
         if (model_spec := self.setup.reference) is None:
