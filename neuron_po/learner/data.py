@@ -64,8 +64,9 @@ class DataSource:
         )
 
     def as_data_of(self, job: Job, columns: Mapping[Any, str | None] | None = None) -> Job:
-        """The job, reading this and holding nothing out."""
-        changes = {"train": self._parsed, "eval": None, "columns": job.dataset.columns if columns is None else columns}
+        """The job, reading all of this: nothing is held out, and repeats stay."""
+        columns = job.dataset.columns if columns is None else columns
+        changes = {"train": self._parsed, "eval": None, "drop": [], "columns": columns}
         return job.model_copy(update={"dataset": job.dataset.model_copy(update=changes)})
 
     def fitting_columns(self, job: Job) -> dict[Any, str | None]:
