@@ -217,9 +217,10 @@ class Engine:
         if backend.skips_padding and row == 0 and self.format.kind == "trees" and self.spec.model_spec.takes_forest:
             keys, sizes = trimming.attention_blocks(Tokens(*batch.tokens[:, 0]), backend.attention_block)
             moved = moved._replace(block_keys=self._put(keys), block_sizes=torch.tensor(sizes))
-        if not backend.skips_unused_entries:
+        fixed_size = self.format.rows * (self.format.scored_tokens or 0)
+        if not (backend.skips_unused_entries or fixed_size):
             return moved, batch.entries
-        scored, entries = trimming.scored_tokens_only(batch.entries)
+        scored, entries = trimming.scored_tokens_only(batch.entries, fixed_size)
         return moved._replace(scored=self._put(scored)), entries
 
     def _put_token_weights(

@@ -100,6 +100,7 @@ class EngineSpec:
             "router_aux_loss": self.balances_routers,
             "shape": [format.rows, format.tokens],
             "context": format.context_rows * format.tokens,
+            "scored_tokens": format.scored_tokens,
             "answers": format.answers,
             "rows_hold": format.kind,
             "world_size": layout.world,

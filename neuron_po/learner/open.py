@@ -29,7 +29,7 @@ from neuron_po.runs.identity import model_digests
 from neuron_po.runs.s3.fetching import local_inputs
 from neuron_po.runs.stored import StoredRun, Trained, open_run
 
-READING_KEYS = ("dataset", "shape", "packing", "context", "rollout")
+READING_KEYS = ("dataset", "shape", "packing", "context", "scored_tokens", "rollout")
 """What overrides may change of a run that meets other data."""
 
 

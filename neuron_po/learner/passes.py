@@ -88,6 +88,10 @@ class Passes:
     def _parts_of(self, example: Example) -> list[slice]:
         format, count = self.engine.format, len(example.answers)
         is_too_long = format.kind == "trees" and example.size > format.example_tokens
+        if format.scored_tokens and sum(scored := example.scored_tokens()) > format.scored_tokens:
+            if max(scored) > format.scored_tokens or self.objective.tail_weight != 1:
+                raise Refused(f"scored_tokens: an example's answers have {sum(scored)} tokens. Add scored_tokens=null.")
+            is_too_long = True
         # Where shapes may change, single answers keep a large group's rows short.
         splits = self.objective.takes.whole_groups or not self.backend.skips_padding
         if not (splits and (count > format.answers or is_too_long)):

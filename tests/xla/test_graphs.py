@@ -205,6 +205,7 @@ def classes(zoo, folder):
         ("dataset.special_tokens", NOTHING, {"bos_token": "a"}, {}),
         ("lora.expert_rank", GRAPH, 0, {"model": zoo.model("mixtral")}),
         ("context", GRAPH, 128, {}),
+        ("scored_tokens", GRAPH, 32, {}),
         ("quantization", GRAPH, "int8", {}),
         ("dataset.answers", GRAPH, 3, {}),
         ("lora.rank", GRAPH, 2, {}),

@@ -40,6 +40,13 @@ def test_attention_in_fixed_blocks_matches_plain_sequences(job, zoo):
     call(trees.check_against_plain, [trees.case(job, zoo, "one row", backend="xla")], (0,), before=use_short_blocks)
 
 
+def test_a_head_that_sees_part_of_each_row_matches_the_plain_implementation(job, zoo):
+    made = job(adapter=zoo.adapter(zoo.model()), shape=[2, 64], scored_tokens=24, train__gradient_checkpointing=True)
+    on_xla(made).assert_close(plain.train(made))
+    scores = cli("score", made["output_dir"], "backend=xla", "scored_tokens=4", "--output", "scores.jsonl", status=2)
+    assert "Add scored_tokens=null" in scores.err
+
+
 def use_short_blocks():
     forest.LEAST_FIXED_BLOCK = 20
 

@@ -25,6 +25,8 @@ class BatchFormat:
     """A reward is read at a sequence's last token; a language model predicts each token from the one before."""
     keeps_last_token: bool = False
     """A last token predicts nothing, and is left out unless a router's load must count it."""
+    scored_tokens: int | None = None
+    """The most in a row that the head sees. None for all of them."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -68,4 +70,6 @@ class BatchFormat:
         """For a backend that tolerates changing shapes, where one long row shares more than several short ones."""
         if self.kind != "trees":
             return self
-        return replace(self, rows=1, tokens=self.tokens * (self.rows if self.context_rows == 1 else 1))
+        return replace(
+            self, rows=1, tokens=self.tokens * (self.rows if self.context_rows == 1 else 1), scored_tokens=None
+        )

@@ -9,7 +9,7 @@ import numpy as np
 
 from neuron_po.data.examples import Example
 from neuron_po.data.pack.format import ENTRIES_PER_TOKEN, BatchFormat
-from neuron_po.data.pack.paths import Path, paths_of, trie_size
+from neuron_po.data.pack.paths import Path, paths_of, places_in_trie, trie_size
 
 # Examples packed together for each rank, where no step sets the number.
 WINDOW = 512
@@ -28,6 +28,7 @@ class Bin:
     tokens: int = 0
     """At most; the trie may find more to share than the packer counted on."""
     entries: int = 0
+    scored: int = 0
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Limits:
     entries: float = math.inf
     preferred_tokens: float = math.inf
     """A bin is closed at this many beyond its opening, though a larger example still gets one."""
+    scored: float = math.inf
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Item:
     tokens: int
     """What it takes in a trie of its own."""
     entries: int
+    scored: int
+    """Its entries, with a token that several answers share counted once. 0 where the format sets no limit."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +88,8 @@ class Packer:
         ]
         short = [item for item in items if not is_long[item.index]]
         long = [item for item in items if is_long[item.index]]
-        limits = Limits(
-            format.tokens, format.examples_per_row, ENTRIES_PER_TOKEN * format.tokens, self.preferred_tokens
-        )
+        entries, scored = ENTRIES_PER_TOKEN * format.tokens, format.scored_tokens or math.inf
+        limits = Limits(format.tokens, format.examples_per_row, entries, self.preferred_tokens, scored)
         return [Round(bins) for bins in self._dealt(self._bins(short, limits))] + self._long_rounds(long)
 
     def _bins(self, items: list[Item], limits: Limits) -> list[Bin]:
@@ -115,7 +118,11 @@ class Packer:
 def _item(index: int, example: Example, format: BatchFormat) -> Item:
     paths = paths_of(example, format)
     tokens = trie_size(paths) if format.kind == "trees" else sum(len(path.ids) for path in paths)
-    return Item(index, paths[0], tokens, sum(len(path.scored) for path in paths))
+    scored = 0
+    if format.scored_tokens:
+        places = [laid[path.scored] for laid, path in zip(places_in_trie(paths), paths, strict=True)]
+        scored = len(np.unique(np.concatenate(places)))
+    return Item(index, paths[0], tokens, sum(len(path.scored) for path in paths), scored)
 
 
 def pack(items: list[Item], limits: Limits) -> list[Bin]:
@@ -142,6 +149,7 @@ class Window:
         self.items, self.limits = items, limits
         self.tokens = np.array([item.tokens for item in items])
         self.entries = np.array([item.entries for item in items])
+        self.scored = np.array([item.scored for item in items])
         self.neighbours = np.array([one.opening.shared_with(other.opening) for one, other in pairwise(items)], int)
         """The tokens that each shares with the next."""
         self.common = self.neighbours.min() if len(items) > 1 else 0
@@ -172,10 +180,12 @@ class Window:
             filled.members.append(self.items[place].index)
             filled.tokens += int(self.tokens[place] - shared[place])
             filled.entries += int(self.entries[place])
+            filled.scored += int(self.scored[place])
             left[place] = False
             shared = np.maximum(shared, self.shared_with(place))
             added, room = self.tokens - shared, capacity - filled.tokens
             fits = left & (added <= room) & (self.entries <= limits.entries - filled.entries)
+            fits &= self.scored <= limits.scored - filled.scored
             if len(filled.members) == limits.examples or not fits.any():
                 break
             wanted = [place for place in wanted if fits[place]] or self._next(fits, shared, room, exactly)

@@ -23,10 +23,10 @@ def without_padding(batch: Batch) -> Batch:
     return Batch(batch.tokens[:, :used_height, :used_width], entries, batch.answer_positions, prompts)
 
 
-def scored_tokens_only(entries: Entries) -> tuple[np.ndarray, Entries]:
-    """The tokens that the head must see, and entries that count among those."""
+def scored_tokens_only(entries: Entries, size: int = 0) -> tuple[np.ndarray, Entries]:
+    """The tokens that the head must see, padded to `size`, and entries that count among those."""
     tokens, among_them = np.unique(entries.token, return_inverse=True)
-    padding = rounded_up(max(len(tokens), 1), TOKEN_STEP) - len(tokens)
+    padding = (size or rounded_up(max(len(tokens), 1), TOKEN_STEP)) - len(tokens)
     return np.pad(tokens, (0, padding)), entries._replace(token=among_them)
 
 

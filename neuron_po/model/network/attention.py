@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface
 
 from neuron_po.backends.eager import Backend
@@ -15,8 +16,8 @@ from neuron_po.model.network.earlier_rows import AttentionSettings, RowContext, 
 from neuron_po.model.network.masks import tree_mask
 
 ATTENTION = "neuron_po_forest"
-# Four blocks do 5/8 of the square's work. More would save little, and lengthen the graph.
-LEAST_FIXED_BLOCK, MOST_FIXED_BLOCKS = 256, 4
+# Eight blocks do 9/16 of the square's work. More would save little, and lengthen the graph.
+LEAST_FIXED_BLOCK, MOST_FIXED_BLOCKS = 256, 8
 
 
 @dataclass
@@ -110,6 +111,8 @@ def forest_attention(
         tokens = [forest.tokens, *context.earlier_tokens]
         output, log_mass = attend_across_rows(query, [key, value, *earlier], tokens, settings)
         outputs = [output if s_aux is None else _beside_sinks(output, log_mass, s_aux)]
+    elif not forest.backend.fuses_softmax and not dropout:
+        outputs = _attend_unfused(query, key, value, forest, s_aux, settings)
     else:
         pieces = forest.blocks.of_queries(query), forest.blocks.of_keys(key), forest.blocks.of_keys(value)
         outputs = [
@@ -140,6 +143,29 @@ def _attend(
         weights = torch.nn.functional.dropout(weights, settings.dropout)
     output = (grouped(weights, key) @ value).view(*query.shape[:3], -1)
     return output if sinks is None else _beside_sinks(output, scores.float().logsumexp(-1, keepdim=True), sinks)
+
+
+def _attend_unfused(
+    query: Tensor, key: Tensor, value: Tensor, forest: Forest, sinks: Tensor | None, settings: AttentionSettings
+) -> list[Tensor]:
+    """Each block's `_attend`, with the fewest passes over the scores: the output is normalised, and not the weights.
+
+    A column of ones beside the values sums the weights, in the product's float32. Only the weights are kept.
+    """
+    blocks, softcap, outputs = forest.blocks, settings.softcap, []
+    keys, values = blocks.of_keys(key * settings.scale), blocks.of_keys(pad(value, (0, 1), value=1.0))
+    for query_block, *block in zip(blocks.of_queries(query), keys, values, forest.masks[settings.window], strict=True):
+        key_block, value_block, mask = block
+        scores = grouped(query_block, key) @ key_block.transpose(2, 3)
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores.view(*query_block.shape[:3], -1) + mask
+        top = scores.detach().amax(-1, keepdim=True)
+        sums = (grouped((scores - top).exp(), key) @ value_block).view(*query_block.shape[:3], -1)
+        weighted, mass = sums.split(value.shape[-1], -1)
+        output = weighted / mass
+        outputs.append(output if sinks is None else _beside_sinks(output, top + mass.float().log(), sinks))
+    return outputs
 
 
 def _beside_sinks(output: Tensor, log_mass: Tensor, sinks: Tensor) -> Tensor:

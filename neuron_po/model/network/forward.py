@@ -23,7 +23,7 @@ class DeviceBatch(NamedTuple):
     prompts: Tensor | None = None
     """For an encoder: ids, and 1 where there is one."""
     scored: Tensor | None = None
-    """The tokens that the head sees, in the flattened batch. With fixed shapes it sees all."""
+    """The tokens that the head sees, in the flattened batch. None for all."""
     block_keys: Tensor | None = None
     block_sizes: Tensor | None = None
     """On the host."""
@@ -41,6 +41,8 @@ def token_values(
     """[tokens, HEAD_COLUMNS]: log-probability or reward, entropy, 1 if likeliest, mean logit, log(sum of p^2)."""
     model_spec = network.model_spec
     network.routers.routing = routing
+    if network.last_mlp:
+        network.last_mlp.scored = batch.scored
     if model_spec.packing_mode.rows == "trees":
         hidden = through_trees(network, batch, context)
     else:
