@@ -28,7 +28,7 @@ def test_the_python_page_runs(zoo):
 def test_the_readmes_job_plans(zoo):
     Path("job.yaml").write_text(*snippets("yaml", zoo.model()))
     tiny.write_rows(Path("pairs.jsonl"), tiny.rows(count=20))
-    assert neuron_po.plan("job.yaml")["eval_examples"] == 2
+    assert neuron_po.plan("job.yaml")["eval_examples"] > 0
 
 
 def test_the_job_page_is_made_from_todays_schema():

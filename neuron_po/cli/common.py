@@ -19,6 +19,9 @@ Run = Annotated[str, typer.Argument(help="A run's folder or s3:// URL, or a chec
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.learning_rate=5e-5.")
 ]
+DataOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dataset.on_error=skip.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 CacheDir = Annotated[str | None, typer.Option(help="Default: NEURON_COMPILE_CACHE_URL, else compile_cache.")]
 

@@ -7,7 +7,7 @@ import typer
 
 import neuron_po
 from neuron_po import console
-from neuron_po.cli.common import Overrides
+from neuron_po.cli.common import DataOverrides
 from neuron_po.files import is_stream
 
 app = typer.Typer()
@@ -24,7 +24,7 @@ def generate(
     run: Annotated[str, typer.Argument(help="A run's or a checkpoint's folder, or a job for the untrained model.")],
     prompts: Annotated[str, typer.Option(metavar="SOURCE", help="Anything that training reads, or bare prompts.")],
     output: RowsFile,
-    overrides: Overrides = None,
+    overrides: DataOverrides = None,
     n: Annotated[int | None, typer.Option("-n", "--answers", help="Answers to each prompt. Default: 4.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Nucleus sampling. Default: 1, which is off.")] = None,

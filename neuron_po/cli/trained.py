@@ -7,7 +7,7 @@ import typer
 
 import neuron_po
 from neuron_po import console
-from neuron_po.cli.common import Overrides, Run, print_text
+from neuron_po.cli.common import DataOverrides, Run, print_text
 from neuron_po.files import is_stream
 from neuron_po.job.keys import job_keys
 from neuron_po.reports import tables
@@ -19,7 +19,7 @@ app = typer.Typer()
 def score(
     job: Annotated[str, typer.Argument(help="A run's or a checkpoint's folder, or a job for the untrained model.")],
     output: Annotated[str, typer.Option(help="The JSON Lines file to write.")],
-    overrides: Overrides = None,
+    overrides: DataOverrides = None,
     sort: Annotated[
         str | None, typer.Option(metavar="margin", help="Lowest margin first: the likeliest to be mislabelled.")
     ] = None,
@@ -36,7 +36,9 @@ def score(
 @app.command()
 def export(
     run: Run,
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as packaging=merged_model.")
+    ] = None,
     to: Annotated[
         str | None, typer.Option(help="A folder, s3://bucket/prefix or hf://owner/repo. Default: the run's folder.")
     ] = None,

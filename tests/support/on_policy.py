@@ -139,7 +139,10 @@ def check_run(job, tolerance=1e-5):
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    assert len(losses) == 2 * iterations and min(norms) > 0
+    # On answers that were trained on before, every ratio may be clipped.
+    assert (
+        len(losses) == 2 * iterations and min(norms[::iterations]) > 0 and max(norms[iterations - 1 :: iterations]) > 0
+    )
     found.assert_close(
         plain.Curve(losses, norms, get_peft_model_state_dict(model, save_embedding_layers=False)), tolerance
     )

@@ -81,6 +81,8 @@ def open_learner(job, backend=None, ranks=None):
 def take_step(learner, step, reference, function=None):
     """The loss, and the gradient of all ranks together."""
     learner.state.gradient, learner._minibatches = None, 0
+    # The reference scores are made up, so the policy must not stand in for them.
+    learner.has_moved = True
     batch = Minibatch(step.examples, None, step.ranks, step.labels, step.weights, reference=reference[..., None])
     if learner.objective.needs_baseline:
         scores = learner.passes.score_all(learner.state, step.examples, "").sums[:, 0, 0]

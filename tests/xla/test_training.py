@@ -21,10 +21,10 @@ def on_xla(job, *words, **options):
     return Curve.of_run(job["output_dir"])
 
 
-@pytest.mark.parametrize(("objective", "mode"), [("dpo", "functional"), ("kto", "in place"), ("kto", "replay")])
+@pytest.mark.parametrize(("objective", "mode"), [("dpo", "traced"), ("kto", "replay")])
 def test_four_steps_match_the_plain_implementation(job, zoo, objective, mode):
     made = job(objective, adapter=zoo.adapter(zoo.model()), train__weight_decay=0.1, replay=mode == "replay")
-    on_xla(made, env={"XLA_DISABLE_FUNCTIONALIZATION": int(mode == "in place")}).assert_close(plain.train(made))
+    on_xla(made).assert_close(plain.train(made))
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,7 @@ def test_four_steps_match_the_plain_implementation(job, zoo, objective, mode):
 )
 def test_random_trees_match_plain_sequences(job, zoo, names, replay):
     jobs = [trees.case(job, zoo, name, backend="xla", replay=replay) for name in names]
-    # As on the chip, where functionalization is off.
-    call(trees.check_against_plain, jobs, (0, 1), env={"XLA_DISABLE_FUNCTIONALIZATION": 1})
+    call(trees.check_against_plain, jobs, (0, 1))
 
 
 def test_attention_in_fixed_blocks_matches_plain_sequences(job, zoo):
