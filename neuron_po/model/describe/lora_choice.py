@@ -117,7 +117,7 @@ def _new_expert_targets(model: Any, asked: _Asked, settings: LoraSettings, linea
             targets += stack_targets(layer, dict.fromkeys(stacks, size))
     if _AUTO in asked.shorthands and families.expert_count(config) and not layers:
         console.warn(f"lora: {_unknown_layout(config)}, so they stay frozen. Set lora.expert_rank=0 to say so.")
-    elif settings.expert_rank != "auto" and not targets and asked.shorthands <= {_AUTO}:
+    elif settings.expert_rank not in ("auto", 0, settings.rank) and not targets and asked.shorthands <= {_AUTO}:
         console.warn("lora.expert_rank is not used: no routed expert is among lora.target_modules.")
     return targets
 
