@@ -86,16 +86,14 @@ class _RmsNorm(torch.autograd.Function):
 
 
 class _SwiGlu(torch.autograd.Function):
-    """silu(gate) * up, where silu' = silu + sigmoid * (1 - silu)."""
+    """y = silu(gate) * up, where dy / dgate = y + sigmoid(gate) * (up - y)."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate) * up
+        ctx.save_for_backward(gate, up, output := nn.functional.silu(gate) * up)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        activation, grad = nn.functional.silu(gate), grad_output.float()
-        slope = activation.lerp(gate.new_ones(()), gate.sigmoid())
-        return (grad * up.float() * slope.float()).to(gate.dtype), (grad * activation.float()).to(up.dtype)
+        gate, up, output = ctx.saved_tensors
+        return grad_output * output.lerp(up, gate.sigmoid()), grad_output * nn.functional.silu(gate)
