@@ -1,7 +1,6 @@
 """From a file, a packaged example or a dict, with overrides, to a checked Job with absolute paths."""
 
 import os
-import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,14 +18,13 @@ from neuron_po.job.overrides import OPTIONAL_SECTIONS, Overrides, assignments, f
 from neuron_po.job.paths import anchor
 from neuron_po.job.problems import describe, in_their_words, refuse_unread_format
 from neuron_po.job.schema import ADAPTER_LAYOUT, JOB_FORMAT, Job
+from neuron_po.job.upgrade import upgrade_job
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 Changes = list[tuple[str, Any]]
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MAX_PROBLEMS = 100
-# Named, not imported: what earlier defaults meant is kept with the runs, which stand above jobs.
-_UPGRADE = "neuron_po.runs.migrate:upgrade_job"
 
 
 def load_job(source: JobLike, overrides: Overrides | None = ()) -> Job:
@@ -79,7 +77,7 @@ def _load(source: JobLike, overrides: Overrides | None) -> tuple[Job, Conversion
     if isinstance(document.get("format_version"), int):
         check_version(document, "The job", newest=JOB_FORMAT)
         if document["format_version"] == 1:
-            document = pkgutil.resolve_name(_UPGRADE)(document)
+            document = upgrade_job(document)
 
     if not conversion:
         refuse_unread_format(document)
