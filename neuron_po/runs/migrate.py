@@ -1,4 +1,4 @@
-"""All that is known of format 1. Its jobs and runs are upgraded in memory as they are opened.
+"""Runs of format 1, which are upgraded in memory as they are opened. Their jobs' defaults are in job/upgrade.py.
 
 Two releases wrote it. The first (f96e137) kept no copy of the tokenizer, marked no export, listed its files without
 digests, and cut a chat as if it were one text. A run of the second (ab0a54b) has `added_tokens` in its run.json.
@@ -17,52 +17,14 @@ import xxhash
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json, read_json
-from neuron_po.job.data import NAMED_TEMPLATES
-from neuron_po.job.documents import Document, assign, lookup
-from neuron_po.job.schema import JOB_FORMAT
+from neuron_po.job.upgrade import old_defaults
 
 if TYPE_CHECKING:
-    # Jobs pass through this file, and loading one must not wait for NumPy or transformers.
+    # The command line imports this file, and must not wait for NumPy or transformers.
     from neuron_po.data.examples import Examples
 
-_OLD_DEFAULTS = {
-    "dataset.literal": True,
-    "dataset.exact_split": True,
-    "dataset.cut_to_row": True,
-    "dataset.answers": 2,
-    "dataset.tokenizer": "transformers",
-    "ignore_files": ["*"],
-    "lora.expert_rank": 0,
-    "replay": False,
-    "train.learning_rate": 5e-5,
-}
-_LORA_LAYOUT = {"rank", "alpha", "expert_rank", "target_modules"}
 _STEPS_IN_CARD = re.compile(r"^\| steps \| (\d+) \|$", re.MULTILINE)
 _EDITABLE = ("README.md", "generation_config.json")
-
-
-def upgrade_job(document: Document) -> Document:
-    """Write down what format 1 meant by each key that the job leaves out, or gives as null."""
-    for key, value in _old_defaults(lambda key: lookup(document, key)).items():
-        if lookup(document, key) is None:
-            assign(document, key, value)
-    if isinstance(lora := document["lora"], dict):
-        if document.get("adapter"):
-            # The adapter's own layout won.
-            document["lora"] = lora = {key: lora[key] for key in lora.keys() - _LORA_LAYOUT}
-        has_named_template = lookup(document, "dataset.chat_template") in NAMED_TEMPLATES
-        if str(lora.get("trainable_tokens", "auto")).lower() == "auto" and not has_named_template:
-            # Tokens that look untrained were let through.
-            lora["trainable_tokens"] = []
-    return document | {"format_version": JOB_FORMAT}
-
-
-def _old_defaults(given: Callable[[str], Any]) -> dict[str, Any]:
-    """`given` looks up a dotted key."""
-    defaults = _OLD_DEFAULTS | {"merged_dtype": given("precision") or "auto"}
-    if given("train.warmup_steps") is None and str(given("train.lr_scheduler_type")).lower() != "constant":
-        defaults["train.warmup_ratio"] = 0.03
-    return defaults
 
 
 @dataclass
@@ -79,7 +41,7 @@ def upgrade_record(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         return stored
     identity, added = dict(stored["identity"]), stored.get("added_tokens")
     digests = {key: identity.pop(key) for key in ("dataset.train", "dataset.eval")}
-    defaults = _old_defaults(identity.get)
+    defaults = old_defaults(identity.get)
     # Where a schedule took no warm-up ratio, one of 0 was written down.
     defaults.setdefault("train.warmup_ratio", 0.0)
     return stored | {
