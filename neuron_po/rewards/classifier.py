@@ -53,9 +53,9 @@ class HostClassifier:
         if self.tokenizer.chat_template:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             text = self.tokenizer.apply_chat_template([*turns, *as_completion(turns, answer)], tokenize=False)
-            return self.tokenizer(text, add_special_tokens=False, return_tensors="pt")
+            return self.tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False)
         # A cross-encoder is trained on a pair of texts. In lists, since an empty second text would count as none.
-        return self.tokenizer([_as_text(prompt)], [_as_text(answer)], return_tensors="pt")
+        return self.tokenizer([_as_text(prompt)], [_as_text(answer)], return_tensors="pt", verbose=False)
 
     @functools.cached_property
     def _max_tokens(self) -> int:
