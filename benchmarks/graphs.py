@@ -61,7 +61,7 @@ class Graph:
     def elementwise(self) -> Iterator[tuple[Instruction, list[int]]]:
         """With the shape that it passes over: a reduction's input, a scatter's updates, and any other's result."""
         for one in self.instructions.values():
-            if one.operator not in _NOT_ELEMENTWISE:
+            if one.operator not in _NOT_ELEMENTWISE and not self._is_times_one(one):
                 place = {"reduce": 0, "scatter": 2}.get(one.operator)
                 yield one, one.shape if place is None else self.instructions[one.operands[place]].shape
 
@@ -85,6 +85,11 @@ class Graph:
         while (one := self.instructions[name]).operator in (*_VIEWS, "convert", "gather"):
             name = one.operands[0]
         return one
+
+    def _is_times_one(self, one: Instruction) -> bool:
+        """torch-xla writes a + b as a + b * 1."""
+        factors = map(self.origin, one.operands) if one.operator == "multiply" else ()
+        return any(factor.operator == "constant" and factor.attributes.startswith("1)") for factor in factors)
 
     def _with_operator(self, operator: str) -> Iterator[Instruction]:
         return (one for one in self.instructions.values() if one.operator == operator)

@@ -2,7 +2,6 @@
 type: dpo
 model: meta-llama/Llama-3.1-8B-Instruct
 target: trn1
-replay: auto
 world_size: 32
 tensor_parallel_size: 8
 shape: [1, 1024]

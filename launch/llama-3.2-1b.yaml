@@ -2,6 +2,5 @@
 type: dpo
 model: meta-llama/Llama-3.2-1B-Instruct
 target: trn1
-replay: auto
 world_size: 2
-shape: [1, 512]
+shape: [1, 1024]

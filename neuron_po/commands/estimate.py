@@ -7,7 +7,7 @@ from typing import Any
 
 from neuron_po.commands.arguments import held_out_split
 from neuron_po.errors import Refused
-from neuron_po.job import JobLike, Overrides, load_job
+from neuron_po.job import Job, JobLike, Overrides, load_job
 from neuron_po.job.schema import MAX_BATCH_TOKENS
 from neuron_po.learner.locations import RunLike, run_path
 from neuron_po.learner.process import as_guest
@@ -15,6 +15,7 @@ from neuron_po.planning.spent import Spent
 from neuron_po.runs.folder import run_folder_of
 from neuron_po.runs.s3.fetching import local_inputs
 from neuron_po.runs.view import RunView
+from neuron_po.sweeping.grid import Vary, cost_in_runs, grid_of, rounds, trial_jobs
 
 MOST_EXAMPLES = 10**9
 
@@ -31,13 +32,20 @@ def estimate(
     eval_examples: int | None = None,
     price: Mapping[str, float] | float | None = None,
     calibrate: RunLike | None = None,
+    vary: Vary = (),
+    halving: bool = True,
 ) -> dict[str, Any]:
     """The hours and dollars on each instance, as `estimate --json` prints them.
 
     It reads the data, or else takes its sizes: `examples`, `prompt_tokens` and `answer_tokens`. `price` is in dollars
-    an hour, by instance. `calibrate` is a run whose rate takes the place of the published ones.
+    an hour, by instance. `calibrate` is a run whose rate takes the place of the published ones. With `vary`
+    and `halving`, as for `sweep`, it prices that sweep.
     """
     loaded = load_job(job, overrides)
+    if not (vary or halving):
+        raise Refused("--no-halving: is for a sweep. Add --vary, or remove it.")
+    trials = trial_jobs(loaded, grid_of(vary)) if vary else [loaded]
+    loaded = max(trials, key=_length)
     by_sizes = any(size is not None for size in (examples, prompt_tokens, answer_tokens, eval_examples))
     if by_sizes and (train_dataset is not None or eval_dataset is not None):
         raise Refused("Give the data or its sizes, not both.")
@@ -49,14 +57,27 @@ def estimate(
         if not isinstance(dollars, int | float) or not 0 <= dollars < math.inf:
             raise Refused(f"--price: {dollars!r} is not a number of dollars an hour.")
     measured = None if calibrate is None else _measured(calibrate)
-    keeps_shape = "shape" in loaded.model_fields_set or loaded.context is not None
+    keeps_shape = "shape" in loaded.model_fields_set or bool(loaded.context or loaded.scored_tokens)
     local = local_inputs(loaded, weights=False, data=not by_sizes, template=not by_sizes)
     with as_guest():
         from neuron_po.planning import estimate as module
 
         held_out = held_out_split(loaded, train_dataset, eval_dataset)
         source = module.Sizes(*sizes) if sizes else (train_dataset, held_out)
-        return module.estimate(local, source, prices, measured, keeps_shape)
+        sweep = None
+        if vary:
+            turns = sum(count for count, _ in rounds(len(trials), halving))
+            sweep = module.Sweep(len(trials), cost_in_runs(len(trials), halving), turns)
+        result = module.estimate(local, source, prices, measured, keeps_shape, sweep)
+    if len(set(map(_length, trials))) > 1:
+        result["notes"].append("The trials differ in length, and each is counted as the longest.")
+    return result
+
+
+def _length(job: Job) -> tuple[float, ...]:
+    """Orders trials by their work."""
+    train, answers = job.train, job.sampling.n if job.reward else 1
+    return (train.max_steps or 0) * train.batch_size * answers, train.num_train_epochs * answers
 
 
 def _sizes(examples: Any, prompt: Any, answer: Any, held_out: Any) -> tuple[int, int, int, int | None]:

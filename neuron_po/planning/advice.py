@@ -9,13 +9,14 @@ from neuron_po.planning.shapes import Needs, duration, fastest, overrides
 
 # A shape changes nothing but the speed, so a smaller gain is worth a word.
 WORTH_ADVISING, SHAPE_WORTH_ADVISING = 1.1, 1.02
+EXAMPLES_COMPARED = 512
 
 
 def advice(placement: Placement, schedule: Schedule) -> str | None:
     """The fastest shape that trains the same tokens; and packing or a larger step, where that saves much."""
     if not placement.has_fixed_shapes:
         return None
-    demand = Demand.for_comparing(schedule)
+    demand = Demand.for_comparing(schedule, EXAMPLES_COMPARED)
     now, gains = duration(placement, demand), {}
     if best := fastest(placement, Needs.of(placement, schedule.examples), demand):
         gains[" ".join(overrides(placement, best))] = now / duration(best, demand), SHAPE_WORTH_ADVISING

@@ -10,7 +10,7 @@ from neuron_po.data import checks
 from neuron_po.data.examples import Examples
 from neuron_po.data.schedule import Schedule
 from neuron_po.errors import Refused
-from neuron_po.model.describe import lora
+from neuron_po.model.describe.lora_choice import new_targets
 from neuron_po.model.weights.adapter import untrained_tokens
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import Setup
@@ -52,15 +52,19 @@ def _require_adapters_layout(setup: Setup) -> None:
     settings, model_spec = setup.job.lora, setup.model_spec
     assert model_spec.lora is not None
     own = {"rank": model_spec.lora.r, "alpha": model_spec.lora.lora_alpha}
+    if settings.expert_rank != "auto":
+        own["expert_rank"] = max((target.rank for target in model_spec.targets if target.experts), default=0)
     for key, value in own.items():
         if key in settings.model_fields_set and getattr(settings, key) != value:
             raise _other_layout(key, f"{value:g}")
     if settings.target_modules != "auto":
-        model = model_spec.stock()
-        asked = lora.inject(model, lora.new_config(model, settings), "lora.target_modules")
-        modules = {target.module for target in model_spec.targets}
-        if {target.module for target in asked} != modules:
-            raise _other_layout("target_modules", ", ".join(sorted({name.rpartition(".")[2] for name in modules})))
+        # The embedding and the head can be added to it.
+        asked = new_targets(model_spec.stock(), settings, not model_spec.reward)
+        named, held = (
+            {one.module for one in targets if one.kind == "linear"} for targets in (asked, model_spec.targets)
+        )
+        if named and named != held:
+            raise _other_layout("target_modules", ", ".join(sorted({name.rpartition(".")[2] for name in held})))
 
 
 def _other_layout(key: str, own: str) -> Refused:

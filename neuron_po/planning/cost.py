@@ -9,13 +9,17 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.model.describe import families
+from neuron_po.model.describe.hf_model import is_within
 from neuron_po.model.describe.model_spec import ModelSpec
+from neuron_po.model.network.adapter_shard import AdapterShard
 from neuron_po.model.network.attention import mean_keys
 from neuron_po.model.network.mixture.dispatch import buffer_shape
+from neuron_po.model.network.network import last_mlp_skips_tokens
 from neuron_po.model.network.sharding import Shard
 
 # One instruction takes a tile of 128 x 512 numbers, and a matmul's multiplies it with one of 128 x 128.
@@ -35,16 +39,16 @@ class _Results(NamedTuple):
     backward: int
 
 
-_PER_NORM_INPUT = _Results(11, 23)
-_PER_HEAD_COLUMN = _Results(12, 18)
-_PER_MLP_COLUMN = _Results(8, 22)
-_PER_SCORE = _Results(8, 6)
+_PER_NORM_INPUT = _Results(9, 13)
+_PER_HEAD_COLUMN = _Results(8, 13)
+_PER_MLP_COLUMN = _Results(8, 11)
+_PER_SCORE = _Results(4, 4)
 _PER_SCORE_ACROSS_ROWS = _Results(7, 9)
 _PER_ROUTER_CANDIDATE = _Results(14, 0)
 _PER_EXPERT_OUTPUT = _Results(1, 3)
-_PER_LOGIT = _Results(8, 1)
-_PER_LOGIT_DRAWN = 110
-_PER_UPDATED_NUMBER = 24
+_PER_LOGIT = 7
+_PER_LOGIT_DRAWN = 100
+_PER_UPDATED_NUMBER = 20
 _PER_DEQUANTIZED_WEIGHT = {"int8": 4, "nf4": 36, "fp4": 36}
 _BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1, "nf4": 0.5, "fp4": 0.5}
 
@@ -88,6 +92,9 @@ class BatchSize:
     sees_earlier_rows: bool = False
 
 
+_Tokens = Literal["all", "prompts", "expert blocks", "last MLP", "scored"]
+
+
 class _Matrix(NamedTuple):
     """A rank's slice of a frozen weight, or one factor of a LoRA."""
 
@@ -96,24 +103,25 @@ class _Matrix(NamedTuple):
     backward_products: int
     """One for its input's gradient, and one for its own."""
     is_recomputed: bool
-    is_expert: bool
-    is_encoders: bool
+    runs_on: _Tokens
     quantization: str | None = None
 
 
 class CostModel:
     def __init__(
-        self, model_spec: ModelSpec, tensor: int, format: BatchFormat, precision: str, checkpointing: bool
+        self, model_spec: ModelSpec, tensor: int, format: BatchFormat, choice: Choice, checkpointing: bool
     ) -> None:
         self.model_spec, self.config, self.format = model_spec, model_spec.config, format
         self.shard, self.matrices = Shard(model_spec, tensor, 0), _matrices(model_spec, tensor)
-        self.checkpointing, self.number_bytes = checkpointing, 2 if precision == "bfloat16" else 4
+        self.checkpointing, self.number_bytes = checkpointing, 2 if choice.precision == "bfloat16" else 4
+        self.last_mlp_skips_tokens = last_mlp_skips_tokens(model_spec, choice)
 
     def fixed_size(self, sees_earlier_rows: bool = False) -> BatchSize:
         format, tokens = self.format, math.prod(self.format.shape)
         if sees_earlier_rows:
             return BatchSize(tokens, format.context_rows * format.tokens, tokens, sees_earlier_rows)
-        return BatchSize(tokens, mean_keys(format.tokens) if self.model_spec.takes_forest else format.tokens, tokens)
+        keys = mean_keys(format.tokens) if self.model_spec.takes_forest else format.tokens
+        return BatchSize(tokens, keys, format.rows * format.scored_tokens if format.scored_tokens else tokens)
 
     def score(self, size: BatchSize) -> Cost:
         weights = (count * self._product(matrix, size) for matrix, count in self.matrices.items())
@@ -139,11 +147,11 @@ class CostModel:
         shard, layers = self.shard, self._attending_layers()
         key_heads, group = len(shard.kv_heads), len(shard.heads) / len(shard.kv_heads)
         own_attention = 2 * layers * slots * key_heads * matmul(group, shard.head_width, cached)
-        own_scores = layers * slots * len(shard.heads) * cached * _PER_SCORE.forward
+        own_scores = layers * slots * len(shard.heads) * cached * _PER_SCORE_ACROSS_ROWS.forward
         key_values = (slots * cached + pooled) * layers * 2 * key_heads * shard.head_width * self.number_bytes
-        drawing = slots * len(shard.vocabulary) * (_PER_LOGIT_DRAWN - _PER_LOGIT.forward)
+        drawing = slots * len(shard.vocabulary) * _PER_LOGIT_DRAWN
         rest = Cost(elementwise=own_scores + drawing, bytes=key_values)
-        return self.score(BatchSize(slots, pooled, scored=slots)) + own_attention + rest
+        return self.score(BatchSize(slots, pooled, slots, sees_earlier_rows=True)) + own_attention + rest
 
     def update(self) -> Cost:
         """Every rank reads and writes the whole adapter, its gradient and AdamW's two moments, in float32."""
@@ -152,8 +160,12 @@ class CostModel:
 
     def _product(self, matrix: _Matrix, size: BatchSize) -> Cost:
         """One pass through a matrix. Each block of the experts' buffer reads, and dequantizes, a matrix of its own."""
-        blocks, tokens = 1, size.tokens / (self.format.answers if matrix.is_encoders else 1)
-        if matrix.is_expert:
+        blocks, tokens = 1, float(size.tokens)
+        if matrix.runs_on == "prompts":
+            tokens /= self.format.answers
+        elif matrix.runs_on == "scored" or (matrix.runs_on == "last MLP" and self.last_mlp_skips_tokens):
+            tokens = size.scored
+        elif matrix.runs_on == "expert blocks":
             choices = size.tokens * families.experts_per_token(self.config)
             blocks, tokens = buffer_shape(choices, families.expert_count(self.config))
         kind, numbers = matrix.quantization or "", matrix.inputs * matrix.outputs
@@ -194,15 +206,18 @@ class CostModel:
     def _attention_product(self, size: BatchSize) -> Cost:
         """One product in each head of each layer that attends."""
         heads = self._attending_layers() * len(self.shard.heads)
-        return heads * matmul(size.tokens, self.shard.head_width, size.keys)
+        # Within a row the values have a column of ones, which every second product meets.
+        ones = Cost(flops=0 if size.sees_earlier_rows else size.tokens * size.keys)
+        return heads * (matmul(size.tokens, self.shard.head_width, size.keys) + ones)
 
     def _head(self, size: BatchSize, gradient: bool = False) -> Cost:
         if self.model_spec.reward or not size.scored:
             return Cost()
         width, columns = self.model_spec.width, len(self.shard.vocabulary)
         product = matmul(size.scored, width, columns) + Cost(bytes=width * columns * self.number_bytes)
-        results = _PER_LOGIT.forward + gradient * _PER_LOGIT.backward
-        return (1 + gradient) * product + Cost(elementwise=size.scored * columns * results)
+        # A LoRA's gradient needs the logits once more.
+        passes = 1 + (gradient and any(target.kind == "head" for target in self.model_spec.targets))
+        return (passes + gradient) * product + Cost(elementwise=passes * size.scored * columns * _PER_LOGIT)
 
 
 @lru_cache(maxsize=8)
@@ -211,8 +226,12 @@ def _matrices(model_spec: ModelSpec, tensor: int) -> Counter[_Matrix]:
     shard, config, quantized = Shard(model_spec, tensor, 0), model_spec.config, model_spec.quantization
     found: Counter[_Matrix] = Counter()
 
-    def is_encoders(name: str) -> bool:
-        return config.is_encoder_decoder and "encoder." in name
+    def runs_on(name: str) -> _Tokens:
+        if ".experts." in name:
+            return "expert blocks"
+        if config.is_encoder_decoder and "encoder." in name:
+            return "prompts"
+        return "last MLP" if f".{config.num_hidden_layers - 1}.mlp." in name else "all"
 
     for name, shape in model_spec.parameters.items():
         if len(shape) < 2 or _LOOKED_UP.search(name) or name.startswith(f"{model_spec.head}."):
@@ -221,15 +240,18 @@ def _matrices(model_spec: ModelSpec, tensor: int) -> Counter[_Matrix]:
         if re.search(r"\.experts\.[1-9]", name):
             continue
         is_expert, dimensions = ".experts." in name, shard.shape_of(name)
-        outputs, *inputs = dimensions[-2:] if is_expert else dimensions
+        outputs, *summed = dimensions[-2:] if is_expert else dimensions
         backward = bool(model_spec.tokens) or not _OPENS_THE_MODEL.search(name)
         # No gradient needs a block's last product again, unless a norm follows it.
         is_last = _ENDS_A_BLOCK.search(name) and families.norms_per_block(config) == 2
         kind = quantized.kind if quantized and name in quantized.names else None
-        found[_Matrix(math.prod(inputs), outputs, backward, not is_last, is_expert, is_encoders(name), kind)] += 1
+        found[_Matrix(math.prod(summed), outputs, backward, not is_last, runs_on(name), kind)] += 1
+    shapes = AdapterShard(shard, lambda tensor: tensor).shapes
     for target in model_spec.targets:
-        if (name := f"{target.module}.weight") in model_spec.parameters:
-            outputs, inputs = shard.shape_of(name)
-            for factor in ((inputs, target.rank), (target.rank, outputs)):
-                found[_Matrix(*factor, 2, True, False, is_encoders(name))] += 1
+        if target.kind == "head" or is_within(target.module, model_spec.tower):
+            tokens: _Tokens = "scored" if target.kind == "head" else runs_on(target.module)
+            # An embedding's A is looked up.
+            for factor in (target.b,) if target.kind == "embedding" else (target.a, target.b):
+                outputs, inputs = shapes[factor][-2:]
+                found[_Matrix(inputs, outputs, 2, True, tokens)] += 1
     return found

@@ -13,7 +13,7 @@ from neuron_po.job import Job
 
 # Packing needs the tokens, so a run of more examples is scaled up from so many.
 EXAMPLES_COUNTED = 2048
-EXAMPLES_COMPARED, STEPS_COMPARED = 256, 4
+STEPS_COMPARED = 4
 # Made-up examples are all alike, so few will do.
 TOKENS_MADE_UP = 1 << 15
 
@@ -50,6 +50,21 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """Trials that share one load, one set of graphs and one reference pass."""
+
+    trials: int
+    runs_of_steps: float
+    """All trials' steps together, in those of one run."""
+    turns: int
+    """After each, a trial is scored on half of the held-out examples."""
+
+    def evaluations(self, at_intervals: int) -> float:
+        """Each trial's start, its turns and its own intervals; then the winner's end, and the verdict on it."""
+        return self.trials + self.turns / 2 + self.runs_of_steps * at_intervals + 3
+
+
+@dataclass(frozen=True)
 class Demand:
     steps: int
     steps_per_epoch: int
@@ -61,6 +76,7 @@ class Demand:
     held_out_mismatched: Sample
     answer_tokens: int = 0
     """Of each answer, in a job that samples them. Its examples are then bare prompts."""
+    sweep: Sweep | None = None
 
     @classmethod
     def of_data(cls, schedule: Schedule, most: int = EXAMPLES_COUNTED) -> "Demand":
@@ -93,9 +109,15 @@ class Demand:
         )
 
     @classmethod
-    def for_comparing(cls, schedule: Schedule) -> "Demand":
+    def for_comparing(cls, schedule: Schedule, examples: int) -> "Demand":
         """A smaller sample, which a search can pack in every shape."""
-        return cls.of_data(schedule, max(EXAMPLES_COMPARED, STEPS_COMPARED * schedule.settings.batch_size))
+        return cls.of_data(schedule, max(examples, STEPS_COMPARED * schedule.settings.batch_size))
+
+    def first_steps_only(self) -> "Demand":
+        """A rough stand-in: half of the sampled steps, and no other pass."""
+        count, nothing = max(len(self.train.groups) // 2, 1), Sample([], 0)
+        others = dict.fromkeys(("first_epoch", "held_out", "mismatched", "held_out_mismatched"), nothing)
+        return replace(self, train=Sample(self.train.groups[:count], self.train.total), **others)
 
     def with_steps_joined(self, times: int) -> "Demand":
         """As with a batch size so many times as large."""

@@ -23,14 +23,16 @@ from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.probe.probe import with_packing_mode
 from neuron_po.planning.checks import require_sound
 from neuron_po.planning.cost import Cost
-from neuron_po.planning.demand import Demand
+from neuron_po.planning.demand import Demand, Sweep
 from neuron_po.planning.layout import most_sharded, quantized
 from neuron_po.planning.prices import price_list
 from neuron_po.planning.setup import Setup, prepare
-from neuron_po.planning.shapes import Needs, fastest, fitted, holding
+from neuron_po.planning.shapes import Needs, fastest, fitted, holding, require_answers_fit
 from neuron_po.planning.spent import Spent
 from neuron_po.planning.work import Work, count_work, least_seconds
 
+# On each instance, shapes are compared on so many.
+EXAMPLES_COMPARED = 128
 # How far from its own rate a like run may be.
 MEASURED_SPREAD = 1.15
 
@@ -60,13 +62,14 @@ def estimate(
     prices: Mapping[str, float] | float,
     measured: Spent | None,
     keeps_shape: bool,
+    sweep: Sweep | None = None,
 ) -> dict[str, Any]:
     """`source` is the data's sizes, or the Datasets, if any, that take the place of the job's."""
     machines = _machines(job, measured)
     hourly = _hourly(prices, list(machines))
     first = load_job(job, next(iter(machines.values())))
     subject = _from_sizes(first, source) if isinstance(source, Sizes) else _from_data(first, *source)
-    options, unfit = [], []
+    demand, options, unfit = replace(subject.demand, sweep=sweep), [], []
     for name, placing in machines.items():
         try:
             setup = _place(subject, load_job(job, placing), keeps_shape)
@@ -74,11 +77,12 @@ def estimate(
             unfit.append({"instance": name, "reason": str(error)})
         else:
             overrides = list(dict.fromkeys([*placing, *_overrides(job, setup)]))
-            options.append(_option(name, overrides, setup, subject.demand, hourly[name], measured))
+            options.append(_option(name, overrides, setup, demand, hourly[name], measured))
     listed = price_list()
     return {
         "model": job.model,
         "steps": subject.demand.steps,
+        "sweep": sweep and {"trials": sweep.trials, "runs_of_steps": sweep.runs_of_steps},
         "options": sorted(options, key=lambda option: (sum(option["total_dollars"]), option["total_hours"])),
         "does_not_fit": unfit,
         "rate": {
@@ -143,6 +147,7 @@ def _from_data(job: Job, train_dataset: Any, eval_dataset: Any) -> _Subject:
     setup = prepare(job, planning=True, layout=Layout())
     examples = setup.load_examples(train_dataset, eval_dataset)
     require_sound(setup, examples)
+    require_answers_fit(setup, examples.most_answers)
     setup = setup.with_answers(examples.most_answers)
     schedule = Schedule(examples)
     cut, notes = int(examples.was_cut.sum()), []
@@ -150,7 +155,7 @@ def _from_data(job: Job, train_dataset: Any, eval_dataset: Any) -> _Subject:
         notes.append(f"{cut} examples are too long for the job, and count as it cuts or drops them. See `plan`.")
     if examples.prompts_only:
         notes.append("Every answer is taken to reach rollout.max_new_tokens. The reward's own time is not counted.")
-    demands = Demand.of_data(schedule), Demand.for_comparing(schedule)
+    demands = Demand.of_data(schedule), Demand.for_comparing(schedule, EXAMPLES_COMPARED)
     return _Subject(setup, *demands, Needs.of(setup, examples), notes)
 
 
@@ -177,7 +182,13 @@ def _from_sizes(job: Job, sizes: Sizes) -> _Subject:
     elif sizes.eval_examples is None and job.dataset.eval:
         notes.append("Evaluation is not counted. Give the size of dataset.eval with --eval-examples.")
     demand = Demand.of_sizes(job, train, held_out, prompt, lengths)
-    return _Subject(setup, demand, demand, Needs(int(limits.needed(prompts, answers)[0])), notes)
+    return _Subject(
+        setup,
+        demand,
+        demand,
+        Needs(int(limits.needed(prompts, answers)[0]), scored=0 if job.reward else sum(lengths)),
+        notes,
+    )
 
 
 def _place(subject: _Subject, job: Job, keeps_shape: bool) -> Setup:
@@ -193,7 +204,8 @@ def _place(subject: _Subject, job: Job, keeps_shape: bool) -> Setup:
         # On the measured run's own machine the job stays as it is, with room for its examples.
         return setup.with_rows(setup.format.tokens, needs.longest, setup.format.rows)
     own = setup.format
-    can_keep = own.example_tokens >= needs.longest and not (own.context_rows > 1 and setup.cannot_chain_rows)
+    holds = own.example_tokens >= needs.longest and (own.scored_tokens or own.example_tokens) >= needs.scored
+    can_keep = holds and not (own.context_rows > 1 and setup.cannot_chain_rows)
     if found := (keeps_shape and can_keep and fitted(setup)) or fastest(setup, needs, subject.sample):
         return found
     smallest = holding(setup, needs)[0].with_train(gradient_checkpointing=True)
@@ -250,6 +262,8 @@ def _overrides(given: Job, setup: Setup) -> list[str]:
     overrides = [f"world_size={layout.world}", f"tensor_parallel_size={layout.tensor}", f"shape=[{rows},{tokens}]"]
     if job.context or given.context:
         overrides.append(f"context={job.context or tokens}")
+    if job.scored_tokens or given.scored_tokens:
+        overrides.append(f"scored_tokens={job.scored_tokens or 'null'}")
     if job.dataset.answers != given.dataset.answers:
         overrides.append(f"dataset.answers={job.dataset.answers}")
     return overrides + ["train.gradient_checkpointing=true"] * job.train.gradient_checkpointing

@@ -33,7 +33,7 @@ def most_sharded(placement: Placement) -> Placement:
     if whole := [model.config.model_type for model in placement.models if not model.shardable]:
         raise Refused(f"tensor_parallel_size: {whole[0]} models run unsharded only. Set it to 1.")
     allowed = ", ".join(map(str, sizes))
-    raise Refused(f"tensor_parallel_size: {placement.layout.world} rank(s) can run {allowed}, not {asked}.")
+    raise Refused(f"tensor_parallel_size: {placement.layout.world} process(es) can run {allowed}, not {asked}.")
 
 
 def _checkpointing(tried: Placement) -> Iterator[list[str]]:

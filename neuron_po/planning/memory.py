@@ -56,8 +56,9 @@ def estimate_memory(
     softcap = getattr(config, "attn_logit_softcapping", None)
     met = mean_keys(format.tokens) if model_spec.takes_forest else format.tokens
     keys = int(met if softcap else min(met, most_explicit_keys(choice)))
-    # Attention's weights and, on a chip, on XLA or under a soft cap, the scores that they came from.
-    scores = len(shard.heads) * tokens * keys * (number + (4 if choice.name == "xla" or choice.chip or softcap else 0))
+    # Attention's weights and, under a soft cap or in a model's own attention on a chip, the scores that they came from.
+    keeps_scores = softcap or (not model_spec.takes_forest and (choice.name == "xla" or choice.chip))
+    scores = len(shard.heads) * tokens * keys * (number + (4 if keeps_scores else 0))
     logits = 0 if model_spec.reward else min(head_block(choice), tokens * len(shard.vocabulary))
     # Every row's keys and values, and their float32 gradient before and after a batch; then one layer's scores,
     # weights and their gradients against one earlier row.

@@ -76,11 +76,13 @@ class Placement:
 
     def format_of(self, model: ModelSpec) -> BatchFormat:
         """A separate reference may need a row for each sequence where the policy packs."""
-        return replace(self.format, kind=model.packing_mode.rows) if self.format.kind == "trees" else self.format
+        if self.format.kind != "trees" or model.packing_mode.rows == "trees":
+            return self.format
+        return replace(self.format, kind=model.packing_mode.rows, scored_tokens=None)
 
     def cost_model(self, model: ModelSpec) -> CostModel:
         checkpointing = self.job.train.gradient_checkpointing
-        return CostModel(model, self.layout.tensor, self.format_of(model), self.choice.precision, checkpointing)
+        return CostModel(model, self.layout.tensor, self.format_of(model), self.choice, checkpointing)
 
     @property
     def decoding(self) -> DecodeFormat | None:
@@ -142,7 +144,9 @@ class Placement:
             needed = max(needed, self._reference_memory(self.reference).total)
         where = f"at tensor_parallel_size {layout.tensor}"
         if needed > (usable := USABLE_SHARE * choice.memory() / (layout.per_node if choice.shares_memory else 1)):
-            return f"The job needs about {console.size(needed)} a rank {where}, and {console.size(usable)} is usable."
+            return (
+                f"The job needs about {console.size(needed)} a process {where}, and {console.size(usable)} is usable."
+            )
         if (instructions := self.instructions or 0) > MOST_INSTRUCTIONS:
             return (
                 f"The job's largest graph has about {instructions / 1e6:.1f} million instructions {where}, "
@@ -163,7 +167,12 @@ class Placement:
         job = self.job.model_copy(
             update={"shape": (rows, tokens), "context": chained * tokens if chained > 1 else None}
         )
-        return replace(self, job=job, format=replace(self.format, rows=rows, tokens=tokens, context_rows=chained))
+        format = replace(self.format, rows=rows, tokens=tokens, context_rows=chained)
+        return replace(self, job=job, format=format).with_scored_tokens(None)
+
+    def with_scored_tokens(self, tokens: int | None) -> Self:
+        job = self.job.model_copy(update={"scored_tokens": tokens})
+        return replace(self, job=job, format=replace(self.format, scored_tokens=tokens))
 
     def with_answers(self, answers: int) -> Self:
         """With room for so many in one example."""

@@ -24,7 +24,7 @@ from neuron_po.model.probe.operators import lacking_on_neuron
 from neuron_po.model.probe.probe import with_packing_mode
 from neuron_po.planning.layout import choose_layout
 from neuron_po.planning.placement import Placement
-from neuron_po.planning.shapes import with_room
+from neuron_po.planning.shapes import Needs, with_room
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Setup(Placement):
 
     def with_room_for(self, examples: Examples) -> "Setup":
         """Where shapes may change, with a format that holds every example. Otherwise as it is, or refused."""
-        return with_room(self, examples.longest_row(), examples.most_answers)
+        return with_room(self, examples.longest_row(), examples.most_answers, Needs.of(self, examples).scored)
 
     def record(self) -> Record | None:
         """What the cache key is a hash of; None where nothing is compiled."""
@@ -128,6 +128,8 @@ def prepare(
 
 def batch_format(job: Job, model_spec: ModelSpec) -> BatchFormat:
     rows, tokens = job.shape
+    if job.scored_tokens and (model_spec.reward or model_spec.packing_mode.rows != "trees"):
+        raise Refused("scored_tokens: only a language model whose rows are packed can use it; remove it.")
     return BatchFormat(
         rows,
         tokens,
@@ -136,6 +138,7 @@ def batch_format(job: Job, model_spec: ModelSpec) -> BatchFormat:
         kind=model_spec.packing_mode.rows,
         reads_last_token=model_spec.reward,
         keeps_last_token=_router_coefficient(job, model_spec) > 0,
+        scored_tokens=job.scored_tokens,
     )
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from neuron_po.planning.prices import price_list
 
+# The work that an optimizer step's time covers.
+STEP_PHASES = ("steps", "sampling")
+
 
 @dataclass(frozen=True)
 class Spent:
@@ -26,7 +29,7 @@ class Spent:
     @property
     def rate(self) -> float:
         """FLOP/s in the optimizer steps, over all ranks."""
-        return self.work["flops"]["steps"] / self.step_seconds
+        return _of_steps(self.work["flops"]) / self.step_seconds
 
     @property
     def share_of_peak(self) -> float | None:
@@ -36,9 +39,13 @@ class Spent:
     def share_of_rates(self) -> float | None:
         """Of its busiest engine's. Where only FLOPs were counted, that is the share of the peak."""
         least = self.work.get("least_seconds")
-        return least["steps"] / self.step_seconds if least else self.share_of_peak
+        return _of_steps(least) / self.step_seconds if least else self.share_of_peak
 
     @property
     def dollars(self) -> float | None:
         price = price_list().prices.get(self.work["instance"])
         return self.hours * self.work["nodes"] * price.dollars if price else None
+
+
+def _of_steps(by_phase: dict[str, float]) -> float:
+    return sum(by_phase.get(phase, 0.0) for phase in STEP_PHASES)

@@ -13,11 +13,12 @@ from neuron_po.backends.hardware import neuron_instance
 from neuron_po.data.examples import Example
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.data.pack.packing import WINDOW, Bin, Packer, Round
-from neuron_po.data.pack.paths import paths_of, trie_size
+from neuron_po.data.pack.paths import paths_of, places_in_trie
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.planning.cost import BatchSize, Cost, CostModel
 from neuron_po.planning.demand import Demand, Sample
 from neuron_po.planning.placement import Placement, Rates
+from neuron_po.planning.spent import STEP_PHASES
 
 Work = dict[str, Cost]
 """By phase, over all ranks, padding included."""
@@ -28,14 +29,18 @@ def count_work(placement: Placement, demand: Demand) -> Work:
     reference = _Passes(placement, placement.reference) if placement.reference else policy
     # Before the first step, at each interval, and after the last step.
     every = placement.job.train.intervals(demand.steps, demand.steps_per_epoch).eval
-    evaluations = 1 + math.ceil(demand.steps / (every or demand.steps))
+    at_intervals = math.ceil(demand.steps / (every or demand.steps)) - 1
+    evaluations = demand.sweep.evaluations(at_intervals) if demand.sweep else at_intervals + 2
     count = _on_policy_work if demand.answer_tokens else _offline_work
     work = count(placement, demand, policy, reference, evaluations)
     work["steps"] += demand.steps * placement.layout.world * policy.costs.update()
-    return work
+    runs = demand.sweep.runs_of_steps if demand.sweep else 1
+    return {phase: runs * cost if phase in STEP_PHASES else cost for phase, cost in work.items()}
 
 
-def _offline_work(placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: int) -> Work:
+def _offline_work(
+    placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: float
+) -> Work:
     """`model` is the reference."""
     objective, held_out = placement.job.objective, policy.score_all(demand.held_out)
     steps = policy.train(demand.train) + policy.score(demand.mismatched)
@@ -53,7 +58,7 @@ def _offline_work(placement: Placement, demand: Demand, policy: "_Passes", model
 
 
 def _on_policy_work(
-    placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: int
+    placement: Placement, demand: Demand, policy: "_Passes", model: "_Passes", evaluations: float
 ) -> Work:
     """The reference, `model`, scores each step's answers as they come. The reward's own work is not counted."""
     job, objective = placement.job, placement.job.objective
@@ -126,21 +131,28 @@ class Fill:
     """Tokens, with a prompt counted once for each answer."""
     shared: int
     """Tokens, with every shared prefix counted once in a row."""
+    scored: int
+    """Those of them that need logits."""
     slots: int
 
 
 def measure_fill(placement: Placement, epoch: Sample) -> Fill:
     format, ranks = placement.format, placement.layout.data
-    packer, batches, written, shared = Packer(format, placement.job.packing, ranks), 0, 0, 0
+    packer, batches, written, shared, scored = Packer(format, placement.job.packing, ranks), 0, 0, 0, 0
     for step in (_fitting(format, group) for group in epoch.groups):
         written += sum(len(example.prompt) + len(answer) for example in step for answer in example.answers)
         for one in packer.rounds(step):
             batches += one.length * ranks
             for row in one.bins:
                 paths = [path for member in row.members for path in paths_of(step[member], format)]
-                shared += trie_size(paths) if format.kind == "trees" else sum(len(path.ids) for path in paths)
-    batches, written, shared = (round(count * epoch.scale) for count in (batches, written, shared))
-    return Fill(batches, written, shared, batches * math.prod(format.shape))
+                for trie in [paths] if format.kind == "trees" else [[path] for path in paths]:
+                    places = places_in_trie(trie)
+                    shared += max(int(laid.max(initial=-1)) for laid in places) + 1
+                    scored += len(
+                        np.unique(np.concatenate([laid[path.scored] for laid, path in zip(places, trie, strict=True)]))
+                    )
+    batches, written, shared, scored = (round(count * epoch.scale) for count in (batches, written, shared, scored))
+    return Fill(batches, written, shared, scored, batches * math.prod(format.shape))
 
 
 class _Passes:

@@ -30,7 +30,7 @@ def _option_lines(option: dict[str, Any]) -> list[str]:
     return [
         f"{machine}: {_time(option['total_hours'])}{cost}",
         *[f"  {parts}"] * any(option["compile_hours"]),
-        f"  {option['flops']:.3g} FLOPs{bound}; about {console.size(option['memory']['total'])} a rank",
+        f"  {option['flops']:.3g} FLOPs{bound}; about {console.size(option['memory']['total'])} a process",
         f"  {shlex.join(option['overrides'])}",
     ]
 
@@ -53,7 +53,10 @@ def _basis(result: dict[str, Any]) -> str:
 
 
 def print_estimate(result: dict[str, Any]) -> None:
-    blocks = [f"{result['model']}, {result['steps']:,} steps"]
+    title = f"{result['model']}, {result['steps']:,} steps"
+    if sweep := result["sweep"]:
+        title += f" a run; {sweep['trials']} trials take as many steps as {sweep['runs_of_steps']:.3g} runs"
+    blocks = [title]
     blocks += ["\n".join(_option_lines(option)) for option in result["options"]]
     blocks += [f"{one['instance']}: does not fit. {one['reason']}" for one in result["does_not_fit"]]
     blocks.append("\n".join([*result["notes"], *([_basis(result)] if result["options"] else [])]))

@@ -5,14 +5,16 @@ from typing import Any
 from rich.text import Text
 
 from neuron_po import console
+from neuron_po.reports.cost import bounding_engine
 from neuron_po.reports.terminal import counted, run_lines, steps_line
 
 BAR_WIDTH, PLACES_LISTED = 30, 8
 Lines = list[tuple[str, str]]
 
 
-def _rows(numbers: list[int], total: int) -> str:
-    return f"row{'s' * (total > 1)} {', '.join(map(str, numbers))}{', ...' * (total > len(numbers))}"
+def _records(numbers: list[int], total: int) -> str:
+    listed = numbers[:PLACES_LISTED]
+    return f"record{'s' * (total > 1)} {', '.join(map(str, listed))}{', ...' * (total > len(listed))}"
 
 
 def print_plan(plan: dict[str, Any]) -> None:
@@ -29,28 +31,40 @@ def print_plan(plan: dict[str, Any]) -> None:
 def _model_lines(plan: dict[str, Any]) -> Lines:
     packing_mode = plan["treatment"]
     cost = "" if packing_mode["cost"] == "nothing" else f"; {packing_mode['cost']}"
-    lines = [("Treatment", f"{packing_mode['name']} ({packing_mode['reason']}){cost}")]
+    lines = [("Packing", f"{packing_mode['name']} ({packing_mode['reason']}){cost}")]
     if plan["quantization"]:
         lines.append(("Weights", f"frozen in {plan['quantization']}"))
     return lines
 
 
+def _source_lines(sources: list[dict[str, Any]]) -> Lines:
+    """The format that was chosen for each, and in a mixture its share."""
+    lines = []
+    for source in sources:
+        if sources[1:]:
+            lines.append(
+                ("Source", f"{source['name']}: {source['examples']} examples, {source['share']:.1%} of an epoch")
+            )
+        lines += [("Format", f"{layout} ({count} records)") for layout, count in source["layouts"].items()]
+    return lines
+
+
 def _data_lines(plan: dict[str, Any]) -> Lines:
-    lines = [("Columns", f"{layout} ({count} rows)") for layout, count in list(plan["layouts"].items())[:3]]
-    if unused := [f"{name} ({count} rows)" for name, count in plan["unused"].items()]:
+    lines = _source_lines(plan["sources"])
+    if unused := [f"{name} ({count} records)" for name, count in plan["unused"].items()]:
         lines.append(("Unused", ", ".join(unused[:PLACES_LISTED]) + ", ..." * (len(unused) > PLACES_LISTED)))
     is_used = any("chat turns" in layout for layout in plan["layouts"])
     lines.append(("Template", f"{plan['template']}{'' if is_used else ', not used'}" if plan["template"] else "none"))
-    lines.append(("Kept", f"{plan['examples']} examples from {plan['rows']} rows; {plan['eval_examples']} held out"))
+    lines.append(("Kept", f"{plan['examples']} examples from {plan['rows']} records; {plan['eval_examples']} held out"))
     if (rankings := plan["rankings"]) and (rankings["pairs"] > plan["examples"] or rankings["answers_left_out"]):
         left_out = f"; {rankings['answers_left_out']} answers left out" * bool(rankings["answers_left_out"])
         lines.append(("Rankings", f"{rankings['answers']} answers give {rankings['pairs']} pairs{left_out}"))
     if plan["labels"]:
         lines.append(("Classes", counted(plan["labels"])))
     if plan["truncated"]:
-        lines.append(("Cut", f"{plan['truncated']} too long ({_rows(plan['truncated_rows'], plan['truncated'])})"))
+        lines.append(("Cut", f"{plan['truncated']} too long ({_records(plan['truncated_rows'], plan['truncated'])})"))
     lines += [
-        ("Dropped", f"{count} {why} ({_rows(plan['dropped_rows'][why], count)})")
+        ("Dropped", f"{count} {why} ({_records(plan['dropped_rows'][why], count)})")
         for why, count in plan["dropped"].items()
     ]
     lines += [("", problem) for problem in plan["malformed"]]
@@ -65,25 +79,34 @@ def _data_lines(plan: dict[str, Any]) -> Lines:
 
 def _work_lines(plan: dict[str, Any]) -> Lines:
     memory = {name.replace("_", " "): console.size(size) for name, size in plan["memory"].items() if size}
-    total, tokens, row = memory.pop("total"), plan["tokens"], plan["shape"][1]
-    fill = f"{plan['fill']:.0%} of slots hold text, against {plan['padded_fill']:.0%} with one padded sequence a row"
+    total = memory.pop("total")
     lines = {
+        "Steps": f"{plan['steps']}, with {plan['batch_size']} examples in each",
+        "Sharing": "shared prefixes make {shared:,} tokens of an epoch's {written:,}".format(**plan["tokens"]),
+        "Memory": f"about {total} a process: {', '.join(f'{name} {size}' for name, size in memory.items())}",
+    }
+    return [(name, text) for name, text in (lines | _fixed_shape_lines(plan)).items() if text]
+
+
+def _fixed_shape_lines(plan: dict[str, Any]) -> dict[str, Any]:
+    if not plan["fixed_shapes"]:
+        return {}
+    row, engines = plan["shape"][1], plan["work"]["seconds_by_engine"]
+    return {
         "Steps": steps_line(plan),
         "Context": plan["context"] > row and f"an example may take {plan['context']} tokens, in rows of {row}",
-        "Sharing": "{written:,} tokens an epoch are laid down as {shared:,}, in {slots:,} slots".format(**tokens),
-        "Fill": fill,
-        "Memory": f"about {total} a rank: {', '.join(f'{name} {size}' for name, size in memory.items())}",
+        "Fill": f"{plan['fill']:.0%} of the rows is text, and the rest padding",
+        "Bound by": engines and f"{bounding_engine(engines)}, by the chip's documented rates",
         "Graph": plan["instructions"] and f"about {plan['instructions']:,} instructions in the largest",
         "Cache": plan["cache"],
         "Faster": plan["advice"],
     }
-    return [(name, text) for name, text in lines.items() if text]
 
 
 def _example(example: dict[str, Any]) -> Text:
     weight = f", weight {example['weight']:g}" * (example["weight"] != 1)
     text, prompt, answers = (
-        Text(f"\nRow {example['row']}{weight}\n", style="none"),
+        Text(f"\nRecord {example['row']}{weight}\n", style="none"),
         example["prompt"],
         example["answers"],
     )

@@ -167,7 +167,7 @@ def test_a_chips_run_gives_its_share_of_the_peak_to_that_chips_instances_and_to_
 
 
 def command(*words):
-    Path("job.json").write_text(json.dumps(described()))
+    Path("job.json").write_text(json.dumps(described() | {"shape": [1, 1024]}))
     sizes = ["--examples=100000", "--prompt-tokens=200", "--answer-tokens=100"]
     return CliRunner().invoke(app, ["estimate", "job.json", *sizes, *words], catch_exceptions=False).stdout
 
@@ -211,3 +211,13 @@ def test_decoding_is_priced_by_the_bytes_that_it_reads():
     steps = 64 * 4 / 16 * 50
     assert option["least_seconds"]["sampling"] == pytest.approx(steps * 2 * (weights + key_values) / 410e9, rel=0.02)
     assert option["least_seconds"]["sampling"] > 5 * option["flops_by_phase"]["sampling"] / 95e12
+
+
+@pytest.mark.parametrize(("halving", "runs"), [(True, 3.5), (False, 9)])
+def test_a_sweep_pays_once_for_the_reference_the_compiler_and_loading(halving, runs):
+    fixed, vary = ("world_size=1", "shape=[1,1024]"), ["loss.beta=0.1,0.2,0.3", "train.learning_rate=1e-5,2e-5,3e-5"]
+    alone = only_option(described(), *fixed, **SIZES)
+    sweep = only_option(described(), *fixed, **SIZES, vary=vary, halving=halving)
+    expected = alone["flops_by_phase"] | {"steps": runs * alone["flops_by_phase"]["steps"]}
+    assert sweep["flops_by_phase"] == pytest.approx(expected)
+    assert (sweep["compile_hours"], sweep["load_hours"]) == (alone["compile_hours"], alone["load_hours"])

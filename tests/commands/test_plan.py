@@ -23,6 +23,18 @@ LLAMAS = {
     },
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
 }
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 @pytest.fixture
@@ -207,11 +219,77 @@ def test_llama_8b_fits_with_32_slots_of_1024_tokens_for_each_copy(job, llama):
     assert 0 < plan["graph_instructions"]["decode"] < plan["instructions"]
 
 
-@pytest.mark.parametrize("place", [{}, {"backend": "auto", "target": "trn1"}])
-@pytest.mark.parametrize(("kind", "trained"), [("dpo", 8), ("kto", 8), ("sft", 1)])
+@pytest.mark.parametrize(
+    ("kind", "trained", "place"), [("dpo", 8, {"backend": "auto", "target": "trn1"}), ("kto", 8, {}), ("sft", 1, {})]
+)
 def test_a_job_with_a_reward_counts_the_answers_that_it_will_sample(job, kind, trained, place):
+    Path("check.py").write_text("def right(completions, **_): return [0.0] * len(completions)")
     prompts = [{"prompt": row["prompt"]} for row in tiny.rows()]
     made = job(kind, dataset__train=prompts, reward="check.py:right", rollout={"max_new_tokens": 20}, **place)
     plan = neuron_po.plan(made, overrides=["dataset.threshold=0.5"] * (kind == "kto"), show=len(prompts))
     assert plan["tokens"]["written"] == trained * sum(len(shown["prompt"]["ids"]) + 20 for shown in plan["shown"])
     assert plan["work"]["flops"]["sampling"] > 0
+
+
+TRN1 = {"backend": "auto", "target": "trn1", "world_size": 1, "todays_defaults": True}
+LONG_RANKING = {"prompt": "a" + " cat" * 150, "responses": [" yes", " no", " why", " the cat"], "scores": [4, 3, 2, 1]}
+
+
+def pasted(refusal):
+    return re.search(r"Add (.*?)( to train|\.$)", str(refusal.value))[1].split()
+
+
+@pytest.mark.parametrize(("target", "key"), [("trn1", "context"), ("trn2", "shape")])
+def test_what_fixed_shapes_cannot_hold_is_refused_with_settings_that_work_and_a_cpu_takes_it(job, target, key):
+    on_cpu = neuron_po.plan(job(dataset__train=[LONG_RANKING], todays_defaults=True))
+    compiled = job(dataset__train=[LONG_RANKING], **TRN1 | {"target": target})
+    with pytest.raises(Refused, match="4 answers") as refusal:
+        neuron_po.plan(compiled)
+    overrides = pasted(refusal)
+    assert [override.partition("=")[0] for override in overrides] == [key, "dataset.answers"]
+    for plan in (on_cpu, neuron_po.plan(compiled, overrides=overrides)):
+        assert plan["truncated"] == 0 and plan["rankings"]["answers"] == 4
+
+
+def test_too_few_scored_tokens_are_refused_with_enough(job):
+    made = job(**TRN1, shape=[1, 256], scored_tokens=4)
+    with pytest.raises(Refused, match="scored_tokens") as refusal:
+        neuron_po.plan(made)
+    assert (
+        pasted(refusal) == ["scored_tokens=128"] and neuron_po.plan(made, overrides=pasted(refusal))["examples"] == 14
+    )
+
+
+def test_long_prompts_with_short_answers_are_advised_a_smaller_head(job, llama):
+    rows = [row | {"prompt": row["prompt"] + " cat" * 300} for row in tiny.rows(count=8)]
+    made = job(**TRN1, model=llama("1B"), precision="auto", dataset__train=rows, shape=[1, 1024])
+    before = neuron_po.plan(made)
+    overrides = before["advice"].partition(" would")[0].split()
+    gain = sum(before["work"]["least_seconds"].values()) / sum(
+        neuron_po.plan(made, overrides=overrides)["work"]["least_seconds"].values()
+    )
+    assert "scored_tokens=128" in overrides and f"would need {gain:.3g} times less work" in before["advice"]
+
+
+def test_the_screen_names_each_sources_format_and_share_and_says_nothing_of_shapes_on_a_cpu(job):
+    pairs = tiny.write_rows(Path("pairs.jsonl"), tiny.rows())
+    ranked = tiny.write_rows(Path("ranked.jsonl"), [LONG_RANKING])
+    sources = [{"path": pairs, "name": "pairs", "weight": 2}, {"path": ranked, "name": "ranked", "weight": 1}]
+    plan = neuron_po.plan(made := job(dataset__train=sources, todays_defaults=True))
+    text = " ".join(cli("plan", made).out.split())
+    for source, share in zip(plan["sources"], ("66.7%", "33.3%"), strict=True):
+        (layout,) = source["layouts"]
+        assert f"{source['name']}: {source['examples']} examples, {share} of an epoch Format {layout}" in text
+    assert not re.search("Fill|Faster|batches|Cache", text)
+
+
+def test_qwen3_30b_fits_a_trn1_with_its_experts_adapted_for_little_more_work(job, llama):
+    folder = Path(llama("1B"))
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B))
+    made = job(
+        **TRN1 | {"world_size": 32}, model=str(folder), precision="auto", shape=[1, 1024], train__batch_size=32
+    ) | {"lora": {}}
+    adapted, frozen = (neuron_po.plan(made, overrides=[f"lora.expert_rank={rank}"]) for rank in ("auto", 0))
+    assert adapted["instance"] == "trn1.32xlarge"
+    assert adapted["memory"]["adapter_and_optimizer"] >= 2 * 4 * 4 * adapted["trainable_parameters"] > 3 * 2**30
+    assert 1 < sum(adapted["work"]["flops"].values()) / sum(frozen["work"]["flops"].values()) < 1.15

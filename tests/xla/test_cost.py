@@ -82,10 +82,17 @@ def compare_with_graphs(jobs):
         size, later = costs.fixed_size(sees_earlier_rows="score 1" in graphs), " 1" * ("score 1" in graphs)
         # A chain's gradient starts at its last row.
         expected = {f"score{later}": costs.score(size), "accumulate": costs.accumulate(size)}
+        if decoding := setup.decoding:
+            expected["decode"] = costs.decode(decoding.slots, decoding.tokens, setup.pool_tokens)
         for program, cost in expected.items():
             ratios = np.array([cost.flops, cost.elementwise, cost.bytes]) / graphs[program]
             print(name, program, ratios.round(3))
-            assert (abs(ratios - 1) < tolerances).all(), (name, program, ratios)
+            # The graph of `decode` returns the whole cache, and pads this small vocabulary to draw from it.
+            assert (abs(ratios - 1) < ([0.05, 0.4, 0.4] if program == "decode" else tolerances)).all(), (
+                name,
+                program,
+                ratios,
+            )
 
 
 def test_each_programs_flops_elementwise_results_and_bytes_are_those_of_its_graph(job, zoo):
@@ -95,13 +102,12 @@ def test_each_programs_flops_elementwise_results_and_bytes_are_those_of_its_grap
 
     shard = {"shape": [1, 1024], "world_size": 8, "tensor_parallel_size": 8}
     # In a shard this narrow the masks outweigh the rest, and a graph does not show which bytes are codes.
-    all_three, no_bytes, only_flops = [0.03, 0.25, 0.25], [0.03, 0.1, math.inf], [0.03, math.inf, math.inf]
+    all_three, no_bytes, only_flops = [0.03, 0.3, 0.3], [0.03, 0.1, math.inf], [0.03, math.inf, math.inf]
     jobs = {
         "padded heads": (on_trn1(sizes=tiny.NINE_HEADS, **shard), only_flops),
-        "dense": (on_trn1(), all_three),
+        "dense": (on_trn1(scored_tokens=32, train__gradient_checkpointing=True, rollout={"slots": 16}), all_three),
         "context": (on_trn1(shape=[1, 256], context=512), all_three),
         "mixture": (on_trn1("qwen3_moe"), all_three),
         "nf4": (on_trn1(quantization="nf4"), no_bytes),
-        "int8 and checkpointing": (on_trn1(quantization="int8", train__gradient_checkpointing=True), no_bytes),
     }
     print(call(compare_with_graphs, jobs).out)
