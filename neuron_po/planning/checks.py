@@ -50,8 +50,8 @@ def require_sound(setup: Setup, examples: Examples) -> None:
 def _require_adapters_layout(setup: Setup) -> None:
     """A start adapter goes on with its own ranks and layers, so a job may not ask for others."""
     settings, model_spec = setup.job.lora, setup.model_spec
-    assert model_spec.lora is not None
-    own = {"rank": model_spec.lora.r, "alpha": model_spec.lora.lora_alpha}
+    assert model_spec.start is not None
+    own = {"rank": model_spec.start.size.r, "alpha": model_spec.start.size.lora_alpha}
     if settings.expert_rank != "auto":
         own["expert_rank"] = max((target.rank for target in model_spec.targets if target.experts), default=0)
     for key, value in own.items():

@@ -116,8 +116,8 @@ class Demand:
     def first_steps_only(self) -> "Demand":
         """A rough stand-in: half of the sampled steps, and no other pass."""
         count, nothing = max(len(self.train.groups) // 2, 1), Sample([], 0)
-        others = dict.fromkeys(("first_epoch", "held_out", "mismatched", "held_out_mismatched"), nothing)
-        return replace(self, train=Sample(self.train.groups[:count], self.train.total), **others)
+        train = Sample(self.train.groups[:count], self.train.total)
+        return Demand(self.steps, self.steps_per_epoch, train, nothing, nothing, nothing, nothing, self.answer_tokens)
 
     def with_steps_joined(self, times: int) -> "Demand":
         """As with a batch size so many times as large."""
