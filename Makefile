@@ -33,7 +33,8 @@ lint: $(CPU)/installed-dev
 	$(CPU)/bin/shellcheck launch/*.sh .ci/run
 
 bench: $(CPU)/installed-dev $(OLD_TRL)/installed $(DATA)/long_sharegpt_pairs_en.json
-	$(CPU)/bin/python -m benchmarks.speed $(DATA) --trl $(OLD_TRL)/bin/python $(CPU)/bin/python $(OPTIONS)
+	$(CPU)/bin/python -m benchmarks.speed $(DATA) --trl $(OLD_TRL)/bin/python $(OPTIONS)
+	$(CPU)/bin/python -m benchmarks.sampling $(DATA)
 
 $(DATA)/long_sharegpt_pairs_en.json: | $(CPU)/installed
 	$(CPU)/bin/python -m benchmarks.sets $(DATA)

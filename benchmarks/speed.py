@@ -27,7 +27,10 @@ from neuron_po.planning.setup import Setup, prepare
 
 OURS, LEARNING_RATE = "neuron-po", 5e-4
 PARTS = [*sets.SETS, "kto"]
-# The micro-batches that a peer tries. Larger ones need over 12 GiB.
+# Examples a step: fewer where they are long, so that `make bench` takes half an hour on two cores.
+BATCH = {"short": STEP, "dialogue": 16, "long": 8, "system": 4, "ranked": 4, "kto": STEP}
+PEER_MICRO_BATCH = {"short": 4, "dialogue": 1, "long": 1, "system": 1, "ranked": 4, "kto": 8}
+# The micro-batches that a peer tries with --search. Larger ones need over 12 GiB.
 MICRO_BATCHES = {"short": (1, 2, 4, 8, 16), "dialogue": (1, 2, 4), "long": (1, 2, 4), "system": (1,)}
 MICRO_BATCHES |= {"ranked": MICRO_BATCHES["short"], "kto": MICRO_BATCHES["short"][1:]}
 JOB_KEYS: dict[str, dict[str, Any]] = {
@@ -56,8 +59,7 @@ def useful_flops(setup: Setup) -> float:
     return sum(count["frozen"] + count["head"] for count in counts)
 
 
-def rows_of(part: str, options: argparse.Namespace) -> list[sets.Row]:
-    count = options.steps * options.batch
+def rows_of(part: str, count: int, options: argparse.Namespace) -> list[sets.Row]:
     rows = sets.load("short" if part == "kto" else part, options.data, tokenizer(), count, options.first)
     if len(rows) < count:
         sys.exit(f"The {part} set has {len(rows)} rows, and {count} are needed. Lower --steps or --batch.")
@@ -78,9 +80,10 @@ class Comparison:
     scratch: Path
 
     def __post_init__(self) -> None:
-        self.rows, path = rows_of(self.part, self.options), self.scratch / "rows.json"
+        batch = self.options.batch or BATCH[self.part]
+        self.rows, path = rows_of(self.part, self.options.steps * batch, self.options), self.scratch / "rows.json"
         path.write_text(json.dumps(self.rows))
-        settings = {"batch_size": self.options.batch, "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant"}
+        settings = {"batch_size": batch, "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant"}
         self.job: dict[str, Any] = {"type": "dpo", "model": MODEL, "backend": "cpu"} | JOB_KEYS.get(self.part, {})
         self.job["dataset"] = self.job.get("dataset", {}) | {"train": str(path)}
         self.job["train"] = settings | {"shuffle": False, "logging_steps": 1}
@@ -99,8 +102,8 @@ class Comparison:
         return json.loads(path.read_text()) | {"peak": peak}
 
     def _peer(self, python: str) -> Callable[[], Result]:
-        micro = self.options.micro_batch
-        if micro is None:
+        micro = PEER_MICRO_BATCH[self.part]
+        if self.options.search:
             tried = self._ask_peer(python, tried=MICRO_BATCHES[self.part])
             show({"set": self.part} | tried)
             micro = tried["micro"]
@@ -150,11 +153,11 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that `python -m benchmarks.sets` filled")
     parser.add_argument("--trl", nargs="*", default=[sys.executable], metavar="PYTHON", help="one for each TRL version")
     parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="also time another version of neuron-po")
-    parser.add_argument("--sets", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--batch", type=int, default=STEP, help="examples a step")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of a search for its best")
+    parser.add_argument("--sets", nargs="+", default=["short", "dialogue", "long"], choices=PARTS)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--batch", type=int, help="examples a step")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--search", action="store_true", help="search for each TRL's best micro-batch")
     parser.add_argument("--first", action="store_true", help="take each set's first rows, and not its last")
     options = parser.parse_args()
     claim_process()

@@ -12,5 +12,5 @@ rollout:
 train:
   batch_size: 8
   max_steps: 12
-  learning_rate: 5.0e-4
+  learning_rate: 2.0e-4
   logging_steps: 1

@@ -17,7 +17,7 @@ def gain(folder, type, seed):
     overrides = {"type": type, "train.seed": seed, "output_dir": str(folder / f"{type}-{seed}")}
     run = neuron_po.train("demo-grpo", overrides=overrides)
     (found,) = neuron_po.evaluate(run)["runs"][0]["sets"].values()
-    figures = {key: found[key] for key in ("verdict", "decided_by", "prompts", "win_rate", "reward_change")}
+    figures = {key: found[key] for key in ("verdict", "judged", "win_rate", "reward_before", "reward_after")}
     return {"type": type, "seed": seed} | figures
 
 
@@ -35,7 +35,12 @@ def gap(precision):
     gaps = np.concatenate(
         [one.logprobs - own[0, COLUMNS:][: len(one.logprobs)] for one, own in zip(answers, scored, strict=True)]
     )
-    return {"precision": precision, "tokens": len(gaps), "rms": np.sqrt((gaps**2).mean()), "most": np.abs(gaps).max()}
+    return {
+        "precision": precision,
+        "tokens": len(gaps),
+        "rms": float(np.sqrt((gaps**2).mean())),
+        "most": float(np.abs(gaps).max()),
+    }
 
 
 if __name__ == "__main__":
