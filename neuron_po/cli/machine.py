@@ -36,6 +36,8 @@ def estimate(
         list[str] | None, typer.Option(metavar="[INSTANCE=]DOLLARS", help="An hour's price. May be repeated.")
     ] = None,
     calibrate: Annotated[str | None, typer.Option(metavar="RUN", help="Take the rate from this run.")] = None,
+    vary: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="Price this sweep.")] = None,
+    halving: Annotated[bool, typer.Option(help="The sweep stops its worse trials early.")] = True,
     as_json: Json = False,
 ) -> None:
     """Estimate the hours and dollars on each instance. Needs no weights and no device."""
@@ -48,6 +50,8 @@ def estimate(
         eval_examples=eval_examples,
         price=_prices(price or []),
         calibrate=calibrate,
+        vary=vary or (),
+        halving=halving,
     )
     if not printed_json(result, as_json):
         estimate_view.print_estimate(result)
