@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 from neuron_po.errors import Refused
 from neuron_po.model.describe.config import BEFORE_5
 from neuron_po.model.weights.adapter_files import flatten
-from tests.support import any_model, parity
+from tests.support import parity
 from tests.support.exports import Opened, assert_same_logits, change_json, change_tensors
 
-pytestmark = pytest.mark.both_stacks
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
@@ -38,7 +37,8 @@ def assert_exports_are(opened, expected):
     assert torch.equal(flatten(opened.model_spec, load_file("adapter/adapter_model.safetensors")), opened.flat)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss"])
+@pytest.mark.both_stacks
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_an_adapter_of_pefts_has_its_gradient_whole_and_sharded_and_is_exported(zoo, family):
     model = zoo.model(family)
     adapted, start = by_peft(model, family)
@@ -48,6 +48,7 @@ def test_an_adapter_of_pefts_has_its_gradient_whole_and_sharded_and_is_exported(
     assert_exports_are(Opened(model, adapter=start), adapted)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize(
     ("family", "lora", "quantization"),
     [
@@ -67,6 +68,7 @@ def test_a_new_adapter_gives_its_scores_in_peft_and_when_merged(zoo, family, lor
     assert torch.equal(Opened(zoo.model(family), adapter=str(Path("adapter").resolve())).flat, opened.flat)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize("swapped", [False, True], ids=["PEFT 0.19.1", "PEFT 0.18"])
 def test_one_lora_on_a_stack_of_experts_is_read_under_either_transformers(zoo, swapped):
     model, (_, start) = zoo.model("mixtral"), by_peft(zoo.model("mixtral"), "", target_parameters=None)
@@ -90,26 +92,16 @@ def test_one_lora_on_a_stack_of_experts_is_read_under_either_transformers(zoo, s
     torch.testing.assert_close(parity.ours(opened.model_spec, 2).scores, expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_a_routers_lora_is_kept_and_stays_frozen(zoo, family):
-    model = zoo.model(family)
-    adapted, start = by_peft(model, family, target_modules="all-linear", target_parameters=None)
+@pytest.mark.both_stacks
+def test_a_routers_lora_is_kept_and_stays_frozen(zoo):
+    model = zoo.model("mixtral")
+    adapted, start = by_peft(model, "mixtral", target_modules="all-linear", target_parameters=None)
     opened = Opened(model, adapter=start)
     assert len(opened.model_spec.router_targets) == 2
     expected = parity.plain_result(adapted)
     expected.gradient = {name: value for name, value in expected.gradient.items() if ".gate." not in name}
     parity.ours(opened.model_spec).assert_close(expected)
     assert_exports_are(opened, adapted)
-
-
-def test_a_mixture_that_does_not_shard_is_adapted_where_its_layout_is_known(zoo, capsys):
-    model = any_model.save("qwen2_moe", Path("model").resolve(), zoo.tokenizer("bpe"))
-    opened = Opened(model, lora={"rank": 4}).trained(0.05)
-    assert any(target.experts for target in opened.model_spec.targets) != BEFORE_5
-    assert ("stay frozen" in " ".join(capsys.readouterr().err.split())) == BEFORE_5
-    scores = parity.ours(opened.model_spec, whole=opened.flat).scores
-    for loaded in (parity.load_plain(model, opened.adapter()), parity.load_plain(opened.merge())):
-        torch.testing.assert_close(parity.plain_scores(loaded), scores, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

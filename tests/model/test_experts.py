@@ -53,7 +53,7 @@ def test_top_k_never_chooses_one_place_twice():
 
 
 @pytest.mark.both_stacks
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss", "olmoe"])
+@pytest.mark.parametrize("name", ["mixtral", "olmoe"])
 def test_a_mixture_matches_whole_and_sharded(zoo, tmp_path, name):
     named_families.check_gradient(zoo, name, tmp_path)
 

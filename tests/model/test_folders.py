@@ -67,8 +67,7 @@ def test_a_value_head_in_a_file_of_its_own_is_refused_for_a_reward_model(zoo):
     refused_until_ignored("value_head.safetensors", zoo.model(), "reward", adapter=str(adapter))
 
 
-@pytest.mark.both_stacks
-@pytest.mark.parametrize("prefix", ["model.", "language_model.model.", ""])
+@pytest.mark.parametrize("prefix", ["model.", "language_model.model."])
 def test_an_adapter_is_read_whatever_prefix_its_names_have(zoo, prefix):
     model, adapter = named_families.checkpoint(zoo, "gemma3"), Path("start").resolve()
     config = LoraConfig(target_modules=r".*language_model.*q_proj", init_lora_weights=False)

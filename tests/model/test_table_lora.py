@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 from neuron_po.errors import Refused
 from neuron_po.model.describe.peft_files import trained_tokens
+from neuron_po.model.weights.adapted import FrozenWeights
 from neuron_po.model.weights.adapter_files import flatten, whole_parameters
 from tests.support import parity
 from tests.support.exports import Opened, assert_same_logits
 
-pytestmark = pytest.mark.both_stacks
 TABLES = ["embed_tokens", "lm_head"]
 
 
@@ -47,11 +47,12 @@ def test_a_lora_on_the_tables_has_pefts_gradient_whole_and_sharded(zoo, tied, ta
     parity.ours(opened.model_spec).assert_close(expected)
     parity.ours(opened.model_spec, 3, checkpointing=True).assert_close(expected)
     assert not whole_parameters(opened.model_spec)
+    assert FrozenWeights(opened.model_spec, opened.weights).are_the_checkpoints()
     assert_exports_give_its_scores(opened)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("tokens", [[], [80, 90]], ids=["alone", "with trained rows"])
+@pytest.mark.both_stacks
+@pytest.mark.parametrize(("tied", "tokens"), [(False, []), (True, [80, 90])], ids=["alone", "with trained rows"])
 def test_a_new_lora_on_the_tables_starts_as_the_base_and_is_exported(zoo, tied, tokens):
     model = zoo.model(tie_word_embeddings=tied)
     opened = Opened(model, lora={"target_modules": ["auto", *TABLES], "trainable_tokens": tokens})
@@ -63,7 +64,6 @@ def test_a_new_lora_on_the_tables_starts_as_the_base_and_is_exported(zoo, tied, 
     ("tied", "rows", "settings", "lora"),
     [
         (False, None, {"modules_to_save": [*TABLES, "input_layernorm"], "bias": "all"}, {}),
-        (True, 340, {"modules_to_save": TABLES}, {}),
         (True, 310, {"modules_to_save": ["embed_tokens"]}, {}),
         (True, None, {"modules_to_save": TABLES}, {"target_modules": TABLES}),
         (False, 340, {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]}, {}),

@@ -156,7 +156,7 @@ def forward_of(module: nn.Module) -> Callable[..., Any]:
 def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """Through a subclass. torch.compile knows an assigned `forward` by its id, and would compile each layer anew."""
     if not hasattr(module, "replaced_forward"):
-        module.__class__ = _with_replaced_forward(type(module))
+        module.__class__ = _with_replaced_forward(module.__class__)
     module.replaced_forward = forward
 
 

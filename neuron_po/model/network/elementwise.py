@@ -16,7 +16,7 @@ from neuron_po.model.describe.hf_model import replace_forward
 def use_short_rotation(attention: Any) -> None:
     """gpt-oss, which has no `rotate_half`, already rotates in this way."""
     if "rotate_half" in inspect.unwrap(type(attention).forward).__globals__:
-        replace_forward(attention, partial(_forward_with_short_rotation(type(attention)), attention))
+        replace_forward(attention, partial(_forward_with_short_rotation(attention.__class__), attention))
 
 
 @cache

@@ -51,7 +51,7 @@ class Network:
         hf_model.fix_rope(model)
         if isinstance(weights, Weights):
             weights = FrozenWeights(model_spec, weights)
-        self.frozen = FrozenTensors(shard, weights, backend, sibling.frozen if sibling else None)
+        self.frozen: FrozenTensors = FrozenTensors(shard, weights, backend, sibling.frozen if sibling else None)
         self.frozen.fill(model)
         vocabulary = Vocabulary(shard, backend)
         # A start adapter may have a LoRA in a tower that text does not pass through.
@@ -64,7 +64,7 @@ class Network:
         self.routers = Routers(model, model_spec, shard.size)
         if model_spec.shardable and not backend.fuses_softmax:
             use_short_derivatives(self.trunk)
-        blocks = hf_model.blocks(model)
+        blocks: list[Any] = hf_model.blocks(model)
         self._prepare_blocks(blocks, checkpointing)
         self.last_mlp = ScoredOnly(blocks[-1].mlp) if last_mlp_skips_tokens(model_spec, backend.choice) else None
         if not model_spec.reward:

@@ -70,7 +70,11 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, expert: Tensor | None, weight: QuantizedWeight) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(expert)
-        return hidden @ weight.matrix(weight.codes, weight.scales, expert)
+        codes, scales = weight.codes, weight.scales
+        if ctx.needs_input_grad[0]:
+            # A checkpointed block runs twice, and a compiler would keep the first run's matrix for the second.
+            hidden, codes, scales = weight.backend.barrier(hidden, codes, scales)
+        return hidden @ weight.matrix(codes, scales, expert)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

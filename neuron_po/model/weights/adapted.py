@@ -51,6 +51,10 @@ class FrozenWeights:
             return tensor
         return take(tensor, tensor.dtype, np.arange(self.model_spec.config.vocab_size), 0)
 
+    def are_the_checkpoints(self) -> bool:
+        """Also where PEFT has saved the tables with their LoRA, unchanged."""
+        return not self.routers and not any(map(self.differs, self.replaced))
+
     def differs(self, name: str) -> bool:
         """Whether a replacement is not the checkpoint's own tensor. Rows that train do not count."""
         tensor, tokens = self.replacement(name), self.model_spec.tokens
@@ -59,7 +63,7 @@ class FrozenWeights:
         unequal[self.checkpoint.shape(name)[0] :] = True
         if name in (f"{self.model_spec.embedding}.weight", f"{self.model_spec.head}.weight"):
             unequal[[token for token in tokens if token < len(tensor)]] = False
-        return bool(unequal.any())
+        return bool(unequal.any()) or len(tensor) < self.checkpoint.shape(name)[0]
 
 
 class MergedWeights:

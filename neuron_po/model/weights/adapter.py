@@ -33,7 +33,7 @@ def start_values(model_spec: ModelSpec, weights: Weights, seed: int) -> Tensor:
     """The adapter before its first update. What is new is drawn here, the same on every rank and backend."""
     _require_tensors_used(model_spec, weights)
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for target in model_spec.targets:
         a, b = map(torch.zeros, target.shapes().values())
         # As in PEFT.

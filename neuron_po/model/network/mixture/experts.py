@@ -100,7 +100,7 @@ class Experts:
     activation: Callable[[Tensor], Tensor]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    loras: dict[str, Lora] = field(default_factory=dict)
+    loras: dict[str, Lora] = field(default_factory=dict, kw_only=True)
     """By projection."""
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
