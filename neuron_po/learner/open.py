@@ -20,6 +20,7 @@ from neuron_po.learner.data import DataSource
 from neuron_po.learner.locations import RunLike, is_run, location, run_path
 from neuron_po.model.describe.model_spec import REWARD_HEAD, ModelSpec
 from neuron_po.model.describe.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from neuron_po.model.weights.adapted import FrozenWeights
 from neuron_po.model.weights.adapter import new_reward_head, start_values, unflatten
 from neuron_po.model.weights.weights import Weights
 from neuron_po.planning.setup import RunConstants, Setup, describe_model, prepare
@@ -104,7 +105,7 @@ class Model:
             return self.adapter
         model_spec = copy.copy(self.model_spec)
         if self.run is None:
-            if model_spec.changes_frozen_weights:
+            if not FrozenWeights(model_spec, self.weights).are_the_checkpoints():
                 raise Refused(
                     f"{self.place} replaces whole weights, so it cannot share a model with its base. To compare the "
                     "two, score each: this folder, and a job with no adapter."
