@@ -14,7 +14,7 @@ from neuron_po.files import digest_json, files_under
 from neuron_po.job import Job
 
 # Variables that change what torch-xla traces, or what a compiler makes of it.
-XLA_VARIABLES = ("XLA_DISABLE_FUNCTIONALIZATION", "XLA_DENSE_GATHER_FACTOR", "XLA_DENSE_SCATTER_FACTOR", "XLA_FLAGS")
+XLA_VARIABLES = ("XLA_DENSE_GATHER_FACTOR", "XLA_DENSE_SCATTER_FACTOR", "XLA_FLAGS")
 _NEURON_FLAGS = ("--model-type=transformer", "--auto-cast=none", "--enable-mixed-precision-accumulation")
 # The wrapper reads these itself; the compiler never sees them. True: it takes a value.
 _WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False, "--retry_failed_compilation": False}

@@ -11,10 +11,12 @@ from neuron_po.job import Job
 
 _DOWNCASTING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 # Variables that would give a wrong model with no error, and how.
-HARMFUL_ON_XLA = dict.fromkeys(_DOWNCASTING, "would round the loss and the optimizer too; `precision` sets the model's")
+HARMFUL_ON_XLA = {
+    **dict.fromkeys(_DOWNCASTING, "would round the loss and the optimizer too; `precision` sets the model's"),
+    "XLA_DISABLE_FUNCTIONALIZATION": "would let a tensor's split return wrong data",
+}
 HARMFUL_ON_TRAINIUM = {
     "NEURON_RT_STOCHASTIC_ROUNDING_EN": "would make the policy differ from the reference before any update",
-    "XLA_DISABLE_FUNCTIONALIZATION": "would let a tensor's split return wrong data",
     "TORCH_NEURONX_COMPILE_ONLY": "would make every result junk",
 }
 

@@ -10,7 +10,7 @@ from neuron_po import Refused, RunFailed
 from neuron_po.backends import hardware
 from neuron_po.backends.eager import most_explicit_keys
 from neuron_po.backends.opening import compiler_for
-from neuron_po.backends.selection import HARMFUL_ON_TRAINIUM, choose_backend
+from neuron_po.backends.selection import HARMFUL_ON_TRAINIUM, HARMFUL_ON_XLA, choose_backend
 from tests.support import trn1
 from tests.support.processes import ROOT
 
@@ -124,7 +124,7 @@ sys.exit(neuron_po.doctor()["checks"][1]["remedy"])
     assert (done.returncode, "needs glibc 9.43" in done.stderr) == (status, bool(status)), done.stderr
 
 
-@pytest.mark.parametrize("variable", [*HARMFUL_ON_TRAINIUM, "XLA_USE_BF16"])
+@pytest.mark.parametrize("variable", [*HARMFUL_ON_TRAINIUM, *HARMFUL_ON_XLA])
 def test_a_variable_that_would_spoil_the_results_is_refused_on_the_chip(job, machine, monkeypatch, variable):
     machine()
     monkeypatch.setenv(variable, "1")

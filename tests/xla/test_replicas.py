@@ -18,8 +18,11 @@ from neuron_po.distributed.nodes import Node, host_store
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.optimizer import AdamStep
 from neuron_po.errors import DeviceFault
+from neuron_po.job.on_policy import Rollout
 from tests.support import tiny, trees, trn1
+from tests.support.parity import load_plain
 from tests.support.processes import call
+from tests.support.sampling import PROMPTS, plain_answer
 from tests.xla.test_graphs import ACCEPTED, DOCUMENTED, SHARDED
 from tests.xla.tracing import device_check_graph, hlo, operators, start_devices
 
@@ -47,6 +50,10 @@ class Replicas:
         finally:
             self.turn.acquire()
 
+    def share_bytes(self, rank, data, source):
+        size = int(self.sum(rank, len(data) * (rank == source)))
+        return self.sum(rank, list(data) if rank == source else np.zeros(size)).astype(np.uint8).tobytes()
+
     def open(self, rank, replay, groups=None):
         """A backend that has joined as it does on a trn1, and its ranks."""
         import torch_xla
@@ -57,16 +64,25 @@ class Replicas:
         ranks = Ranks.__new__(Ranks)
         ranks.rank, ranks.local_rank, ranks.world = rank, rank, RANKS
         ranks.sum = lambda values: self.sum(rank, values)
+        ranks.share_bytes = lambda data, source=0: self.share_bytes(rank, data, source)
         backend = XlaBackend(Choice("xla", "test", "float32"), replay)
         backend.start(ranks, LAYOUT)
         backend.choice = replace(backend.choice, chip=CHIPS["trn1"])
         if groups:
             backend.mesh = Mesh(rank, *groups)
         program = backend.program
-        backend.program = lambda function: self._in_step(rank, program(function))
+        backend.program = lambda function: self._in_step(rank, program, function)
         return backend, ranks
 
-    def _in_step(self, rank, program):
+    def _in_step(self, rank, prepare, function):
+        def traced_by_all(*inputs):
+            outputs = function(*inputs)
+            # The plugin aborts if an all-reduce waits ten seconds for a rank that is still tracing.
+            self.sum(rank, 0)
+            return outputs
+
+        program = prepare(traced_by_all)
+
         def run(*inputs):
             outputs = program(*inputs)
             self.sum(rank, 0)
@@ -107,19 +123,34 @@ def take_a_step(job, replay, groups, plain):
 
     def as_rank(rank):
         backend, ranks = replicas.open(rank, replay, groups)
-        passes = trees.open_passes(job, backend, ranks)
-        trees.assert_same_step(trees.take_step(passes, step, reference), loss, gradient)
-        before = passes.engine.state.adapter.cpu()
-        torch.testing.assert_close(passes.engine.update(AdamStep.of(1, 0.1, epsilon=1.0)).cpu()[0], gradient.norm())
-        moved = 0.1 * gradient / (gradient.abs() + 1)
-        torch.testing.assert_close(passes.engine.state.adapter.cpu(), before - moved)
+        learner = trees.open_learner(job, backend, ranks)
+        trees.assert_same_step(trees.take_step(learner, step, reference), loss, gradient)
+        before, norm = (
+            learner.state.weights.cpu(),
+            learner.engine.update(learner.state, AdamStep.of(1, 0.1, epsilon=1.0)),
+        )
+        torch.testing.assert_close(norm.cpu()[0], gradient.norm())
+        torch.testing.assert_close(learner.state.weights.cpu(), before - 0.1 * gradient / (gradient.abs() + 1))
 
     replicas.run(as_rank)
 
 
+def sample(job):
+    replicas, model, rollout = Replicas(), load_plain(job["model"], job["adapter"]), Rollout(**job["rollout"])
+
+    def as_rank(rank):
+        learner = trees.open_learner(job, *replicas.open(rank, True, STRIDED))
+        return learner.complete(PROMPTS, range(len(PROMPTS)), rollout), learner.model.renderer.stop_ids
+
+    for answers, stop_ids in replicas.run(as_rank):
+        for seed, (prompt, answer) in enumerate(zip(PROMPTS, answers, strict=True)):
+            ids, logps = plain_answer(model, prompt, seed, rollout, stop_ids)
+            assert answer.token_ids == ids and answer.logprobs == pytest.approx(logps, abs=1e-5)
+
+
 def plain_step(job):
     step = trees.draw_step(1, 2, context=job["context"])
-    return step, *trees.plain_step(job, trees.open_passes(job | {"world_size": 1, "tensor_parallel_size": 1}), step)
+    return step, *trees.plain_step(job, trees.open_learner(job | {"world_size": 1, "tensor_parallel_size": 1}), step)
 
 
 def check_devices(replay, groups):
@@ -127,7 +158,7 @@ def check_devices(replay, groups):
     return replicas.run(lambda rank: run_check(replicas.open(rank, replay, groups)[0]))
 
 
-def take_steps(cases):
+def take_steps(cases, sampling):
     # Before any backward pass on the CPU, or later ones on XLA fail.
     start_devices(RANKS)
     expected = [plain_step(job) for job, *_ in cases]
@@ -135,9 +166,10 @@ def take_steps(cases):
     assert check_devices(False, None) == check_devices(True, STRIDED) == [{}] * RANKS
     for case, plain in zip(cases, expected, strict=True):
         take_a_step(*case, plain)
+    sample(sampling)
 
 
-def test_replicas_pass_the_device_check_and_give_the_single_process_update(job, zoo):
+def test_replicas_pass_the_device_check_and_give_the_single_process_update_and_samples(job, zoo):
     def made(model, **changes):
         # No trn1 runs four workers, so the layout is planned for the CPU.
         settings = {"world_size": RANKS, "tensor_parallel_size": 2, "shape": [2, 64], "context": 64} | changes
@@ -147,7 +179,7 @@ def test_replicas_pass_the_device_check_and_give_the_single_process_update(job, 
     cases = [(made(nine_heads), False, None), (made(nine_heads), True, STRIDED)]
     cases += [(made(zoo.model("gemma2"), shape=[1, 32]), True, STRIDED)]
     cases += [(made(zoo.model(family)), True, STRIDED) for family in ("qwen2", "phi3")]
-    call(take_steps, cases)
+    call(take_steps, cases, made(nine_heads, rollout={"max_new_tokens": 4, "slots": 2, "top_p": 0.9}))
 
 
 def join_too_late(job):

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -36,17 +37,18 @@ def world_of(size):
         yield
 
 
-def backend_that(run, choice, mesh):
-    """A real XLA backend, whose programs are called as `run(function, inputs)`."""
+def tracing_backend(setup, rank, look, seen):
+    """A real XLA backend whose programs return zeros, once `look` has seen their outputs and `seen` its answer."""
     from neuron_po.backends.xla import XlaBackend
 
-    backend = XlaBackend(choice, False, mesh)
-    backend.program = lambda function: lambda *inputs: run(function, inputs)
+    def trace(function, *inputs):
+        outputs = function(*inputs)
+        seen.append(look(list(outputs)))
+        return tuple(torch.zeros(output.shape, dtype=output.dtype).to(output.device) for output in outputs)
+
+    backend = XlaBackend(setup.choice, False, Mesh.consecutive(rank, setup.layout))
+    backend.program = lambda function: partial(trace, function)
     return backend
-
-
-def zeros_like(tensors):
-    return tuple(torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device) for tensor in tensors)
 
 
 def each_graph(job, look, rank=0):
@@ -56,13 +58,8 @@ def each_graph(job, look, rank=0):
     """
     setup, seen = prepare(load_job(job), planning=True), []
 
-    def trace(function, inputs):
-        outputs = function(*inputs)
-        seen.append(look(list(outputs)))
-        return zeros_like(outputs)
-
     with world_of(setup.layout.world):
-        backend, names = backend_that(trace, setup.choice, Mesh.consecutive(rank, setup.layout)), []
+        backend, names = tracing_backend(setup, rank, look, seen), []
         for model_spec in filter(None, (setup.reference, setup.model_spec)):
             engine = Engine(setup.spec(model_spec, trains=model_spec is setup.model_spec), backend, None)
             warm_up(engine)
@@ -77,13 +74,8 @@ def device_check_graph(job, look):
     """What `look` says of the outputs of the device check's graph."""
     setup, seen = prepare(load_job(job), planning=True), []
 
-    def trace(function, inputs):
-        outputs = function(*inputs)
-        seen.append(look(list(outputs)))
-        return zeros_like(outputs)
-
     with world_of(setup.layout.world):
-        run_check(backend_that(trace, setup.choice, Mesh.consecutive(0, setup.layout)))
+        run_check(tracing_backend(setup, 0, look, seen))
     return seen[0]
 
 
