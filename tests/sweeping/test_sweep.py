@@ -72,15 +72,15 @@ def test_a_stopped_sweep_goes_on_and_a_changed_one_is_refused(job, monkeypatch):
         neuron_po.sweep(made, vary=RATES, overrides="loss.beta=0.5")
 
 
-def test_no_damaged_trial_wins_and_the_command_then_fails(job):
+def test_no_damaged_trial_wins_and_the_command_then_fails_also_on_two_ranks(job):
     tiny.write_rows(Path("old.jsonl"), [{"prompt": row["prompt"], "completion": " no"} for row in HELD_OUT])
-    made = job(dataset__eval=HELD_OUT, train__max_steps=2)
+    made = job(dataset__eval=HELD_OUT, train__max_steps=2, world_size=2)
     flags = ["--vary", "train.learning_rate=1e-2,2e-2", "--retain", "old.jsonl", "--json"]
     result = cli("sweep", made, *flags, status=3).json()
     assert result["best"] is None and all("on old rose" in trial["damage"][-1] for trial in result["trials"])
 
 
-def test_a_trial_that_diverges_is_dropped_and_other_graphs_are_loaded_in_turn(job):
+def test_a_trial_that_diverges_is_dropped(job):
     made = job(dataset={}, train__learning_rate=0.01, train__max_steps=2)
     result = neuron_po.sweep(made, tiny.rows(), HELD_OUT, vary={"lora.alpha": [1e38, 8]}, halving=False)
     assert result["best"].endswith("trial-2") and "diverged" in result["trials"][0]["damage"][0]
