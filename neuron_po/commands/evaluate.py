@@ -95,7 +95,8 @@ def evaluate(
 
         measured = [SetResult(entries, store, own) for entries, own in zip(by_set, parts, strict=True)]
         result = results(measured, [SetResult(one, store) for one in by_retained], retain_tolerance, baseline)
-        result |= {"settings": differing_settings(jobs), "by": by, "judge": judge_name(sources)}
+        known_jobs = [one.model.job if one.model.run else None for one in runs]
+        result |= {"settings": differing_settings(known_jobs), "by": by, "judge": judge_name(sources)}
         result["gate"] = fail_unless and gate(result, fail_unless)
         for warning in result["warnings"]:
             console.warn(warning)

@@ -6,6 +6,9 @@ from neuron_po.evaluation.figures import PolicyScores
 from neuron_po.evaluation.verdicts import Measured
 from neuron_po.reports.findings import FALLEN_SHARE
 
+# In nats per token. Of answers that were nearly certain, a quarter is no harm.
+LEAST_RISE = 0.05
+
 
 def _losses(scores: PolicyScores, records: np.ndarray) -> tuple[float, float] | None:
     """Per token of the best answers, before and after."""
@@ -21,7 +24,7 @@ def fallen_likelihood(name: str, run: Measured) -> list[str]:
     if not isinstance(scores, PolicyScores) or scores.kind != "preferences":
         return []
     before, after = _losses(scores, run.unseen) or (0, 0)
-    if after <= (1 + FALLEN_SHARE) * before:
+    if after - before <= max(FALLEN_SHARE * before, LEAST_RISE):
         return []
     return [
         f"The preferred answers of {name} became much less likely: their loss per token rose from {before:.2f} to "

@@ -113,7 +113,7 @@ def tasks_for(entries: list[Entry]) -> list[Task]:
         if (ancestor := common_ancestor(run.lineage, other.lineage)) and ancestor not in run.lineage[:BASE]
     }
     tasks = {
-        name: Task(run, [TRAINED] if run.is_reward_model else [TRAINED, START] + [BASE] * (name in meet_at_base))
+        name: Task(run, [TRAINED] if run.is_reward_model else [BASE] * (name in meet_at_base) + [START, TRAINED])
         for name, run in runs.items()
     }
     for entry in entries:

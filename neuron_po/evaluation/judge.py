@@ -86,20 +86,18 @@ def pose(runs: list[EvaluatedRun], readings: list[Reading], name: str, judging: 
     return found
 
 
-def answer(run: EvaluatedRun, learner: Learner, questions: Questions, reward: Reward, store: Store) -> None:
-    """A start that several runs share answers once."""
+def answer(run: EvaluatedRun, place: int, learner: Learner, questions: Questions, reward: Reward, store: Store) -> None:
+    """From the model at `place` in its lineage. A start that several runs share answers once."""
+    if (key := questions.key(run, place)) in store:
+        return
+    console.say(f"Sampling from {'the start of ' * (place == START)}{run.name}.")
     seeds = [seed_of(questions.seed, number, 0) for number in questions.numbers]
-    for place in (START, TRAINED):
-        if (key := questions.key(run, place)) in store:
-            continue
-        console.say(f"Sampling from {'the start of ' * (place == START)}{run.name}.")
-        state = learner.engine.load(run.adapter(place))
-        completions = learner.complete(questions.ids, seeds, Rollout(**questions.rollout), state, questions.is_plain)
-        rewards = _rewards(questions, completions, reward, store)
-        store[key] = [
-            {"text": one.text, "tokens": len(one.token_ids), "finish_reason": one.finish_reason, "reward": value}
-            for one, value in zip(completions, rewards, strict=True)
-        ]
+    state = learner.engine.load(run.adapter(place))
+    completions = learner.complete(questions.ids, seeds, Rollout(**questions.rollout), state, questions.is_plain)
+    store[key] = [
+        {"text": one.text, "tokens": len(one.token_ids), "finish_reason": one.finish_reason, "reward": value}
+        for one, value in zip(completions, _rewards(questions, completions, reward, store), strict=True)
+    ]
 
 
 def _rewards(questions: Questions, completions: list[Completion], reward: Reward, store: Store) -> list[float | None]:

@@ -184,8 +184,12 @@ def results(sets: list[SetResult], retained: list[SetResult], tolerance: float, 
         harms += run.damage_in_training()
         for one in sets:
             one.measured[place].damage = harms
-        model = run.model
-        about = {"name": run.name, "path": model.place, "step": model.run and model.run.step, "type": model.job.type}
+        # An adapter's folder does not say how it was trained.
+        model, kind = (
+            run.model,
+            run.model.job.type if run.model.place is None or run.model.run or run.is_reward_model else None,
+        )
+        about = {"name": run.name, "path": model.place, "step": model.run and model.run.step, "type": kind}
         runs.append(about | {"sets": {one.name: one.report(place) for one in sets}, "retain": retain, "damage": harms})
     comparisons, ranking = [], {}
     for one in sets:

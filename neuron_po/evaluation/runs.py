@@ -27,10 +27,14 @@ class EvaluatedRun:
     def is_reward_model(self) -> bool:
         return self.model.job.objective.is_reward_model
 
+    def model_at(self, place: int) -> Model:
+        return self.model if place == TRAINED else self.model.before
+
     def adapter(self, place: int) -> Tensor:
+        model = self.model_at(place)
         if place != BASE:
-            return self.model.adapter if place == TRAINED else self.model.start
-        model_spec, bare = self.model.model_spec, self.model.start.clone()
+            return model.adapter if place == TRAINED else model.start
+        model_spec, bare = model.model_spec, model.start.clone()
         views = unflatten(model_spec.trainable(), bare)
         for target in model_spec.targets:
             views[target.b].zero_()
@@ -40,7 +44,7 @@ class EvaluatedRun:
     def lineage(self) -> list[str]:
         """A key for the trained model, its start and the bare base model. A reward model has only the first."""
         places = [TRAINED] if self.is_reward_model else [TRAINED, START, BASE]
-        return [model_key(self.model, self.adapter(place)) for place in places]
+        return [model_key(self.model_at(place), self.adapter(place)) for place in places]
 
     @cached_property
     def reference_key(self) -> str:

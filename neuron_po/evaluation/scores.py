@@ -73,7 +73,7 @@ def has_reference(run: EvaluatedRun, reading: Reading, store: Store) -> bool:
 
 def score_reference(run: EvaluatedRun, learner: Learner, reading: Reading, store: Store) -> None:
     """`learner` holds the job's `reference`, or else the run's own model."""
-    adapter = (run.model.reference or run.model).start
+    adapter = (run.model.reference or run.model.before).start
     batch = _minibatch(run, reading)
     if (key := stored_as(run, run.reference_key, reading.key)) not in store:
         store[key] = _score(learner, adapter, batch.examples, batch.records, f"the reference of {run.name}")
@@ -90,13 +90,12 @@ def _own_key(run: EvaluatedRun, reading: Reading) -> str:
     return stored_as(run, run.name, run.lineage[TRAINED], reading.key)
 
 
-def score_run(run: EvaluatedRun, learner: Learner, reading: Reading, places: list[int], store: Store) -> None:
-    """Under the models at `places` in its lineage."""
-    examples, records = [reading.examples[number] for number in reading.numbers], reading.examples.rows[reading.numbers]
-    for place in places:
-        if (key := stored_as(run, run.lineage[place], reading.key)) not in store:
-            whose = run.name if place == TRAINED else f"the model before {run.name}"
-            store[key] = _score(learner, run.adapter(place), examples, records, whose)
+def score_run(run: EvaluatedRun, place: int, learner: Learner, reading: Reading, store: Store) -> None:
+    """Under the model at `place` in its lineage."""
+    if (key := stored_as(run, run.lineage[place], reading.key)) not in store:
+        examples, records = [reading.examples[one] for one in reading.numbers], reading.examples.rows[reading.numbers]
+        whose = run.name if place == TRAINED else f"the model before {run.name}"
+        store[key] = _score(learner, run.adapter(place), examples, records, whose)
 
 
 def score_objective(run: EvaluatedRun, learner: Learner, reading: Reading, store: Store) -> None:

@@ -161,6 +161,9 @@ def _with(model: Model, /, **changes: Any) -> Model:
 
 def _reader(model: Model, objective: str, **dataset: Any) -> Model:
     job = job_as(model.job, objective)
+    if model.run and model.run.own_job.dataset.answers == job.dataset.answers:
+        # That limit was for training. Every answer can be scored.
+        dataset["answers"] = None
     return _with(model, **dict(job) | {"dataset": job.dataset.model_copy(update=dataset)})
 
 

@@ -11,7 +11,7 @@ from neuron_po.data.saved import open_examples, save_examples
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.evaluation import scores
 from neuron_po.evaluation.judge import Judge, Questions, answer
-from neuron_po.evaluation.runs import EvaluatedRun
+from neuron_po.evaluation.runs import BASE, TRAINED, EvaluatedRun
 from neuron_po.evaluation.scores import Store
 from neuron_po.evaluation.sets import Reading, job_as
 from neuron_po.files import digest_json
@@ -31,7 +31,7 @@ class Task:
 
     run: EvaluatedRun
     places: list[int]
-    """In its lineage: the models that score the readings."""
+    """In its lineage: the models that score and answer. The trained one is last, as its figures need its start's."""
     readings: list[Reading] = field(default_factory=list)
     questions: list[Questions] = field(default_factory=list)
     with_training_figures: bool = True
@@ -45,15 +45,16 @@ def run_on_device(tasks: list[Task], device: Device, store: Store, judge: Judge)
                 if not scores.has_reference(task.run, reading, store):
                     scores.score_reference(task.run, Learner.on(separate, device), reading, store)
     for task in tasks:
-        _run(task, Learner.on(task.run.model, device), store, judge)
+        for place in task.places:
+            _run(task, place, Learner.on(task.run.model_at(place), device), store, judge)
 
 
-def _run(task: Task, learner: Learner, store: Store, judge: Judge) -> None:
-    for questions in task.questions:
-        answer(task.run, learner, questions, judge.beside(learner, questions), store)
+def _run(task: Task, place: int, learner: Learner, store: Store, judge: Judge) -> None:
+    for questions in task.questions if place != BASE else ():
+        answer(task.run, place, learner, questions, judge.beside(learner, questions), store)
     for reading in task.readings:
-        scores.score_run(task.run, learner, reading, task.places, store)
-        if task.with_training_figures:
+        scores.score_run(task.run, place, learner, reading, store)
+        if place == TRAINED and task.with_training_figures:
             scores.score_objective(task.run, learner, reading, store)
 
 

@@ -37,11 +37,12 @@ def _settings(job: Job) -> dict[str, object]:
     return settings | options | {"loss.type": " + ".join(objective.losses)}
 
 
-def differing_settings(jobs: Sequence[Job]) -> dict[str, list[str]]:
-    """For each key on which the jobs disagree, its value in each."""
-    settings = [_settings(job) for job in jobs]
-    by_key = {key: [one[key] for one in settings] for key in settings[0]}
-    return {key: [*map(_shown, values)] for key, values in by_key.items() if values != values[:1] * len(values)}
+def differing_settings(jobs: Sequence[Job | None]) -> dict[str, list[str]]:
+    """For each key on which the jobs disagree, its value in each. None stands for a job that is not known."""
+    settings = [_settings(job) if job else {} for job in jobs]
+    first, *others = [one for one in settings if one] or [{}]
+    differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
+    return {key: [_shown(one.get(key)) if one else "unknown" for one in settings] for key in differing}
 
 
 def _shown(value: object) -> str:

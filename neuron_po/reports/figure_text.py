@@ -82,12 +82,12 @@ def parts_of(result: Report, found: Report) -> dict[str, Report]:
     return groups | {f"source: {name}": part for name, part in found.get("sources", {}).items()}
 
 
-def _claim(run: str, verdict: str | None, rival: str) -> str:
+def _claim(run: str, verdict: str | None, rival: str, winner: str | None = None) -> str:
     return {
         None: f"There is no verdict on {run} against {rival}.",
         "better": f"{run} is better than {rival}.",
         "worse": f"{run} is worse than {rival}.",
-        "mixed": f"{run} against {rival} is mixed.",
+        "mixed": f"{run} against {rival} is mixed: {winner or run} wins, but is damaged.",
     }.get(verdict, f"{run} and {rival} are too close to tell at this size.")
 
 
@@ -99,7 +99,8 @@ def against_start(run: Report, found: Report) -> str:
 
 
 def between(comparison: Report) -> str:
-    sentences = [_claim(comparison["run"], comparison["verdict"], comparison["other"])]
+    run, other = comparison["run"], comparison["other"]
+    sentences = [_claim(run, comparison["verdict"], other, winner=run if (comparison["lead"] or 0) > 0 else other)]
     if name := comparison["decided_by"]:
         found, is_win_rate = comparison["metrics"][name], name == "win_rate"
         label = FIGURES[name].label.removesuffix(", change")

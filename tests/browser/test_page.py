@@ -38,7 +38,7 @@ def test_charts_are_drawn_offline_and_users_text_stays_text(job, browser):
     held_out = [row | {"prompt": HOSTILE} for row in tiny.rows("kto", 3)]
     with opened(browser, neuron_po.train(job("kto", dataset__eval=held_out, output_dir="<b>run")).report) as page:
         charts = page.locator(".chart").all()
-        assert len(charts) == 10 and all(chart.locator(".trace path").count() for chart in charts)
+        assert len(charts) == 11 and all(chart.locator(".trace path").count() for chart in charts)
         assert HOSTILE in page.inner_text("body") and page.inner_text("h1") == "<b>run"
 
 

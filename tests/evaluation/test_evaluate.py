@@ -83,7 +83,7 @@ def test_pairs_give_the_plain_figures_and_trainings_own(zoo, trained):
 
 def test_rankings_with_ties_a_start_adapter_and_another_reference_give_the_plain_figures(zoo, trained):
     model, other = zoo.model(), zoo.model(seed=5)
-    run = trained(adapter=zoo.adapter(model), reference={"model": other}, dataset__answers=4)
+    run = trained(adapter=zoo.adapter(model), reference={"model": other}, dataset__answers=2)
     answers = [" yes it is", " no", " the big red cat sat", " yes now"]
     rankings = [
         (f"{number} what", dict(zip(answers, scores, strict=False)))
@@ -139,7 +139,7 @@ def test_a_reward_model_gets_its_best_of_n_accuracy_over_every_answer(zoo, train
         {"prompt": f"{n} what", "responses": answers, "scores": [(at + n) % 5 for at in range(5)]} for n in range(7)
     ]
     picks = [max(range(5), key=lambda at: reward(row["prompt"], answers[at])) for row in rows]
-    found = only_set(neuron_po.evaluate(trained("reward"), data=rows, overrides="dataset.answers=null"))
+    found = only_set(neuron_po.evaluate(trained("reward"), data=rows))
     assert_values(
         found, {"best_of_n_accuracy": fmean(row["scores"][at] == 4 for row, at in zip(rows, picks, strict=True))}
     )

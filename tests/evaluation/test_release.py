@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
 import neuron_po
 from neuron_po.evaluation import scores
@@ -141,6 +142,19 @@ def test_any_adapter_is_a_candidate_however_its_folder_is_named(zoo, trained):
     )
     figures = [only_set(result, place)["drift"] for place in range(3)]
     assert figures[1:] == [pytest.approx(figures[0], abs=1e-6)] * 2 and verdicts(result) == ["better"] * 3
+
+
+def test_an_adapter_that_replaces_whole_weights_is_measured_against_its_bare_base(zoo):
+    tuned = get_peft_model(
+        plain.load(zoo.model(), None), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    )
+    tuned.base_model.model.lm_head.modules_to_save["default"].weight.data.mul_(2)
+    tuned.save_pretrained("theirs")
+    text = tiny.rows("sft", count=3)
+    found = only_set(neuron_po.evaluate("theirs", data=text, overrides=["dataset.literal=true", "precision=float32"]))
+    for name, adapter in (("loss_before", None), ("loss_after", "theirs")):
+        expected = float(plain.sft(text, logps_under(zoo.model(), adapter), None))
+        assert found[name]["value"] == pytest.approx(expected, 1e-5)
 
 
 def test_any_run_is_checked_on_plain_chats_and_a_rise_in_their_loss_makes_it_mixed(zoo, trained):
