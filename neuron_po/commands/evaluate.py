@@ -11,11 +11,13 @@ from neuron_po.commands.arguments import local_output, require_counts, session
 from neuron_po.errors import Refused
 from neuron_po.files import output_file
 from neuron_po.job import Job, Overrides, overridden_keys
-from neuron_po.job.on_policy import RewardSource, Rollout
+from neuron_po.job.on_policy import PYTHON_PREFIX, RewardSource, Rollout
 from neuron_po.learner.locations import PathLike, RunLike, is_run, location
 from neuron_po.reports.differences import differing_settings, distinct_names
 from neuron_po.rewards import reward_sources
+from neuron_po.runs.folder import RUN
 from neuron_po.runs.inputs import require_safe_output
+from neuron_po.sweeping.grid import trial_name
 
 if TYPE_CHECKING:
     from neuron_po.evaluation.runs import EvaluatedRun
@@ -117,9 +119,12 @@ def _add_baseline(places: list[str], baseline: str) -> int:
 def _open(name: str, place: str, overrides: Overrides) -> "EvaluatedRun":
     from neuron_po.evaluation.runs import EvaluatedRun
     from neuron_po.learner.open import open_model
+    from neuron_po.sweeping.state import FOLDER, STATE
 
     if not is_run(place):
         raise Refused(f"{place} is not a folder. Name a run, a checkpoint or an adapter.")
+    if Path(place, FOLDER, STATE).is_file() and not Path(place, RUN).is_file():
+        raise Refused(f"{place} holds a sweep. Name its trials, such as {Path(place, trial_name(0))}.")
     model = open_model(place, overrides)
     model.require_trained_head()
     return EvaluatedRun(name, model)
@@ -130,6 +135,10 @@ def _own_reward(jobs: list[Job]) -> list[RewardSource]:
     rewards = [job.reward for job in jobs if job.reward]
     if any(reward != rewards[0] for reward in rewards):
         raise Refused("The runs were trained on different rewards. Name the one to compare them by: --judge REWARD.")
+    if rewards and any(str(one.source).startswith(PYTHON_PREFIX) for one in rewards[0]):
+        raise Refused("The run's reward was a Python function, which a run does not store. Pass it as `judge`.")
+    if rewards:
+        console.say(f"Judging by the reward that the run's job names: {judge_name(rewards[0])}")
     return rewards[0] if rewards else []
 
 

@@ -21,5 +21,5 @@ def gate(result: Report, requires: str) -> Report:
             if verdict not in PASSING[requires]
         ]
         if faults := ["damaged"] * bool(run["damage"]) + missed:
-            failures.append(f"{run['name']}: {', '.join(faults)}.")
+            failures.append(f"{run['name']} fails the gate: {', '.join(faults)}.")
     return {"requires": requires, "passed": not failures, "failures": failures}

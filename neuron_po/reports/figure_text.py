@@ -87,7 +87,7 @@ def _claim(run: str, verdict: str | None, rival: str, winner: str | None = None)
         None: f"There is no verdict on {run} against {rival}.",
         "better": f"{run} is better than {rival}.",
         "worse": f"{run} is worse than {rival}.",
-        "mixed": f"{run} against {rival} is mixed: {winner or run} wins, but is damaged.",
+        "mixed": f"{run} against {rival} is mixed: {winner or 'it'} wins, but is damaged.",
     }.get(verdict, f"{run} and {rival} are too close to tell at this size.")
 
 

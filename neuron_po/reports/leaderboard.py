@@ -8,6 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from neuron_po import console
 from neuron_po.reports.figure_text import FIGURES, Report, against_start, between, parts_of, present, size, spelled
 
+FAILURES_NAMED = 3
 WIDTH, GAP, LEAST_NAME_WIDTH = 80, "  ", 12
 SHORT_LABELS = {
     "win_rate": "Win rate",
@@ -97,7 +98,10 @@ def leaderboard(result: Report, name: str) -> Columns:
         elif one["set"] == name and one["run"] == rival:
             versus[one["other"]] = _short(_REVERSED.get(one["verdict"], one["verdict"]))
     columns = {"Run": names} | _verdict_columns(reports)
-    if second := next((figure for figure in _SECOND_FIGURES if figure in reports[0]), None):
+    if retained := {run["name"]: run["retain"].values() for run in result["runs"] if run["retain"]}:
+        rises = [max(found["loss_change"]["value"] for found in retained[one]) for one in names]
+        columns["Retained loss"] = [f"{rise:+.3f}" for rise in rises]
+    elif second := next((figure for figure in _SECOND_FIGURES if figure in reports[0]), None):
         values = [f"{found[second]['value']:.3f}" if second in found else "-" for found in reports]
         columns[_SECOND_FIGURES[second]] = values
     return columns | {"Vs. baseline" if result["against"] else "Vs. first": [versus[one] for one in names]}
@@ -109,7 +113,10 @@ def _print_several(result: Report, name: str) -> None:
     if max(map(len, names)) > WIDTH // 2:
         prefix = "".join(os.path.commonprefix(names).rpartition("/")[:2])
     say_wrapped(f"{name}, best first" + f", in {prefix}" * bool(prefix))
-    print_table(columns | {"Run": [one.removeprefix(prefix) for one in names]}, ("Prompts", *_SECOND_FIGURES.values()))
+    print_table(
+        columns | {"Run": [one.removeprefix(prefix) for one in names]},
+        ("Prompts", "Retained loss", *_SECOND_FIGURES.values()),
+    )
     compared = [one for one in result["comparisons"] if one["set"] == name]
     if len(compared) == 1:
         say_wrapped(
@@ -132,11 +139,9 @@ def print_result(result: Report) -> None:
     runs = result["runs"]
     for name in runs[0]["sets"]:
         (_print_several if runs[1:] else _print_one)(result, name)
-    if retained := list(runs[0]["retain"]):
-        changes = {
-            f"Loss change on {name}": [briefly("loss_change", run["retain"][name]) for run in runs] for name in retained
-        }
-        for title, values in changes.items():
-            print_table({"Run": [run["name"] for run in runs], title: values})
+    for name, found in runs[0]["retain"].items() if len(runs) == 1 else ():
+        say_wrapped(f"Loss per token on {name}, change: {spelled('loss_change', found['loss_change'])}.")
     if gate := result["gate"]:
-        say_wrapped("The gate is passed." if gate["passed"] else f"The gate is failed. {' '.join(gate['failures'])}")
+        failures = gate["failures"]
+        more = [f"So do {len(failures) - FAILURES_NAMED} more."] * (len(failures) > FAILURES_NAMED)
+        say_wrapped(" ".join([*failures[:FAILURES_NAMED], *more]) or "The gate is passed.")

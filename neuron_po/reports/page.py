@@ -18,7 +18,7 @@ CHARTS = {
     "Reward": ("reward",),
     "Answer length (tokens)": ("completions/mean_length",),
     "Share of answers cut off": ("completions/clipped_ratio",),
-    "Share of prompts whose answers all score alike": ("frac_reward_zero_std",),
+    "Share of prompts with equal rewards": ("frac_reward_zero_std",),
     "Loss": ("loss",),
     "Rewards of the training answers": (
         "rewards/chosen",
@@ -101,6 +101,9 @@ def render(runs: list[RunView], sweep: dict[str, Any] | None = None) -> str:
     return templates.get_template("report.html.jinja").render(
         runs=runs,
         sweep=sweep,
+        # A legend of many runs would fill each chart.
+        has_one_key=len(runs) > 2,
+        colours=COLOURS,
         described=[run for run in runs if not sweep or run.name == sweep["best"]],
         settings=differing_settings([run.job for run in runs]) if len(runs) > 1 else {},
         cautions=cautions(runs) if len(runs) > 1 else [],

@@ -47,7 +47,9 @@ def sentences(result: Report) -> list[str]:
     if verdict["trained_on"] is None:
         found.append("It is unknown which prompts its start was trained on. The verdict holds only if these are new.")
     if result["at_edge"]:
-        found.append(f"The best {' and '.join(result['at_edge'])} is at the edge of the range: try values beyond it.")
+        found.append(
+            f"The best lies at the edge of the range in {' and '.join(result['at_edge'])}: try values beyond it."
+        )
     return found
 
 

@@ -177,7 +177,7 @@ class Turns:
             about = [*held_out, seen.complete, damage_found(run.view())]
         trained, chosen_on, is_complete, findings = ranks.share(about)
         seen = Seen(np.array(trained, np.uint64), np.array(chosen_on, np.uint64), is_complete)
-        return Trial(trial_name(place), model, torch.from_numpy(ranks.share_array(adapter)), seen, findings)
+        return Trial(trial_name(place), model, torch.tensor(ranks.share_array(adapter)), seen, findings)
 
     def _view(self, place: int) -> RunView | None:
         """None for a trial that diverged before it saved anything."""
