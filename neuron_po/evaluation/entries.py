@@ -72,7 +72,7 @@ def entries_for(runs: list[EvaluatedRun], data: DataSet, judging: Judging | None
         return [Entry(run, data, reading) for run, reading in zip(runs, readings, strict=True)]
     prompts = [read_prompts(run, data) for run in runs]
     posed = judge.pose(runs, prompts, data.name, judging)
-    return [Entry(run, data, *own) for run, *own in zip(runs, readings, prompts, posed, strict=True)]
+    return [Entry(run, data, readings[place], prompts[place], posed[place]) for place, run in enumerate(runs)]
 
 
 def _read(run: EvaluatedRun, data: DataSet, objectives: list[str], is_judged: bool) -> Reading | None:
@@ -91,7 +91,11 @@ def retained_entries(runs: list[EvaluatedRun], data: DataSet) -> list[Entry]:
     """Of preference data, the best answers are the text to retain."""
     if models := [run.name for run in runs if run.is_reward_model]:
         raise Refused(f"--retain: {models[0]} is a reward model, and has no loss on text.")
-    return [Entry(run, data, read(run, data, (*PREFERENCES, *TEXT))) for run in runs]
+    readings = [read(run, data, (*PREFERENCES, *TEXT)) for run in runs]
+    examples = readings[0].examples
+    if examples.job.objective.takes.value == "label" and not examples.values[readings[0].members].any():
+        raise Refused(f"--retain {data.name}: has no desirable answer to retain.")
+    return [Entry(run, data, reading) for run, reading in zip(runs, readings, strict=True)]
 
 
 def parts_of(entries: list[Entry], column: str | None) -> dict[str, dict[str, np.ndarray]]:

@@ -39,7 +39,7 @@ class SetResult:
         entry, measured, runs = self.entries[place], self.measured[place], len(self.entries)
         report = summary(measured, entry.records, runs) | _seen(entry)
         if report["verdict"] is None:
-            report["reasons"] = [_why_no_verdict(entry, measured)]
+            report["reasons"].insert(0, _why_no_verdict(entry, measured))
         if reading := entry.reading:
             is_unseen = np.isin(reading.examples.rows[reading.numbers], measured.unseen)
             report["dropped"] = reading.dropped
@@ -72,8 +72,8 @@ class SetResult:
         metrics: Report = {}
         if decision.figure and decision.decided_by:
             metrics[decision.decided_by] = {**decision.figure, "rows": decision.records, "verdict": decision.verdict}
-        runs, measured = ([listed[place] for place in (one, other)] for listed in (self.entries, self.measured))
-        has_one_baseline = runs[0].run.baseline_key == runs[1].run.baseline_key
+        measured = self.measured[one], self.measured[other]
+        has_one_baseline = self.entries[one].run.baseline_key == self.entries[other].run.baseline_key
         for name in _BY_OBJECTIVE * has_one_baseline + _ALSO_COMPARED:
             ours, theirs = (run.figures.tallies.get(name) for run in measured)
             if ours and theirs:
@@ -174,7 +174,7 @@ def _ranking(reports: dict[str, Report], comparisons: list[Report], damaged: set
 
 def results(sets: list[SetResult], retained: list[SetResult], tolerance: float, baseline: int | None) -> Report:
     """`baseline` is the place of `--against` among the runs."""
-    runs = []
+    runs: list[Report] = []
     for place, entry in enumerate(sets[0].entries):
         run, retain = entry.run, {}
         harms = [harm for one in sets for harm in damage.fallen_likelihood(one.name, one.measured[place])]
@@ -184,12 +184,10 @@ def results(sets: list[SetResult], retained: list[SetResult], tolerance: float, 
         harms += run.damage_in_training()
         for one in sets:
             one.measured[place].damage = harms
+        stored = run.model.run
         # An adapter's folder does not say how it was trained.
-        model, kind = (
-            run.model,
-            run.model.job.type if run.model.place is None or run.model.run or run.is_reward_model else None,
-        )
-        about = {"name": run.name, "path": model.place, "step": model.run and model.run.step, "type": kind}
+        kind = run.model.job.type if stored or run.is_reward_model else None
+        about = {"name": run.name, "path": run.model.place, "step": stored and stored.step, "type": kind}
         runs.append(about | {"sets": {one.name: one.report(place) for one in sets}, "retain": retain, "damage": harms})
     comparisons, ranking = [], {}
     for one in sets:

@@ -157,8 +157,9 @@ def decide(evidence: Evidence | None, among: int = 1) -> Decision:
 def against_start(run: Measured, records: np.ndarray, among: int = 1) -> Decision:
     """Damage makes a gain `mixed`, and anything less `worse`."""
     decision = decide(evidence_against_start(run, records), among)
-    if run.damage:
-        decision.verdict, decision.reasons = MIXED if decision.verdict == BETTER else WORSE, list(run.damage)
+    decision.reasons = list(run.damage)
+    if run.damage and decision.verdict:
+        decision.verdict = MIXED if decision.verdict == BETTER else WORSE
     return decision
 
 

@@ -53,8 +53,8 @@ class Chooser:
 
     def __post_init__(self) -> None:
         assert self.held_out.prompts is not None
-        self.choosing = np.unique(self.held_out.prompts)[::2]
-        """The prompts that choose."""
+        self.prompts = np.unique(self.held_out.prompts)
+        self.choosing = self.prompts[::2]
 
     def read(self, untrained: Trial) -> None:
         """Once for all trials, as they have the same tokens. What cannot be used is refused here, before any trains."""
