@@ -95,6 +95,22 @@ def test_another_models_adapter_is_refused(zoo, changes, reason):
         Opened("model", adapter=zoo.adapter(zoo.model(), target_modules=".*_proj"))
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "lacks the whole lm_head"),
+        ({"trainable_token_indices": [80]}, "lacks the trained token rows"),
+        ({"target_modules": ".*_proj|.*embed_tokens"}, "lacks a LoRA on model.embed_tokens"),
+        ({"target_modules": ["q_proj"]}, "which its adapter_config.json does not name"),
+    ],
+)
+def test_an_adapter_whose_tensors_are_not_those_that_it_names_is_refused(zoo, changes, reason):
+    adapter = copy_of(zoo.adapter(zoo.model()), "adapter")
+    change_json(adapter / "adapter_config.json", **changes)
+    with pytest.raises(Refused, match=reason):
+        Opened(zoo.model(), adapter=str(adapter))
+
+
 def test_ranks_and_alphas_by_layer_are_continued_and_exported(zoo):
     patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 3}, "use_rslora": True}
     adapted = get_peft_model(plain.load(zoo.model()), LoraConfig(init_lora_weights=False, **patterns))

@@ -97,8 +97,30 @@ class StartAdapter:
             elif not key.startswith(RESUME_PREFIX) and ".original_module." not in key:
                 self._read_whole(key, modules, tables)
         self._read_loras(model, modules, loras, tables)
+        if missing := self._first_missing(model, tables):
+            raise self._refusal(f"it lacks {missing}, which its {ADAPTER_CONFIG} names")
         if len(self.whole.keys() & {f"{table}.weight" for table in tables}) == 2 and self._tables_differ(tables):
             self._untie(model, tables)
+
+    def _first_missing(self, model: Any, tables: list[str]) -> str | None:
+        """A trainer that saves from sharded weights can leave tensors out."""
+        in_use = tables[:1] if self._reward else tables
+        adapted = {target.module for target in self.targets}
+        for name in (*lora.linear_layers(model), *in_use):
+            is_named = self._lists_module(name) and (
+                name not in tables or self.config["target_modules"] != "all-linear"
+            )
+            if is_named and name not in adapted:
+                return f"a LoRA on {name}"
+        with_experts = {target.module.rpartition(".")[0] for target in self.targets if target.experts}
+        for name, layer in expert_layers(model).items():
+            if name not in with_experts and any(self._lists_parameter(f"{name}.{stack}") for stack in layer.stacks):
+                return f"a LoRA on {name}"
+        for name in in_use:
+            is_named = any(name.endswith(saved) for saved in self.config.get("modules_to_save") or ())
+            if is_named and f"{name}.weight" not in self.whole:
+                return f"the whole {name}"
+        return "the trained token rows" if self.config.get("trainable_token_indices") and not self.rows else None
 
     def _refusal(self, reason: str) -> Refused:
         return Refused(f"adapter: {self.folder} does not fit {self._source}: {reason}.")
@@ -202,8 +224,6 @@ class StartAdapter:
                 raise self._refusal(f"it has a LoRA on {module}, which is no linear layer")
             elif not (self._reward and module == tables[1]):
                 found[module] = self._layer_target(model, module, stored, factors)
-        if missing := [name for name in lora.linear_layers(model) if name not in found and self._lists_module(name)]:
-            raise self._refusal(f"it lacks a LoRA on {missing[0]}, which its {ADAPTER_CONFIG} names")
         self.targets = [found[name] for name in modules.names if name in found]
         for name, layer in layers.items():
             by_expert = any(re.search(r"\.experts\.\d", stored) for stored in of_experts[name])
