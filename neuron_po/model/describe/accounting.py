@@ -64,6 +64,6 @@ def _is_beside(adapter: Path, source: str) -> bool:
 def _own_code(config: Any) -> list[str]:
     """The files that define the checkpoint's class, if transformers has none of that name."""
     references = [value for value in (getattr(config, "auto_map", None) or {}).values() if isinstance(value, str)]
-    places = [reference.rpartition("--")[2].rpartition(".") for reference in references]
-    own = [(module, name) for module, _, name in places if name in (config.architectures or ())]
+    classes = [reference.rpartition("--")[2].rpartition(".") for reference in references]
+    own = [(module, name) for module, _, name in classes if name in (config.architectures or ())]
     return sorted({f"{module}.py" for module, name in own if not hasattr(transformers, name)})

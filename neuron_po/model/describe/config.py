@@ -11,7 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig
 
 from neuron_po.errors import Refused, first_line, hub_problem
-from neuron_po.files import read_json
+from neuron_po.files import read_settings
 from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions, lost_before_5
 
 CONFIG = "config.json"
@@ -62,17 +62,6 @@ def stored_settings(source: str) -> Settings:
         hint = " It is an adapter: give it as `adapter`." if is_adapter else ""
         raise Refused(f"model: there is no {CONFIG} in {source}.{hint}")
     return read_settings(path, "model")
-
-
-def read_settings(path: Path, key: str) -> Settings:
-    """A JSON object. `key` is the job's key that led to the file."""
-    try:
-        settings = read_json(path)
-    except ValueError as error:
-        raise Refused(f"{key}: {path} is not valid JSON ({error}).") from None
-    if not isinstance(settings, dict):
-        raise Refused(f"{key}: {path} does not hold a JSON object.")
-    return settings
 
 
 def _parsed(settings: Settings) -> Any:

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from neuron_po.errors import Refused, first_line, hub_problem
-from neuron_po.model.describe.config import read_settings
+from neuron_po.files import read_settings
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -55,7 +55,7 @@ class QuantizedWeight:
         left = (pairs.float() / 16).floor()
         codes = torch.cat([left, pairs.float() - 16 * left], -1)[..., : self.columns]
         # Each bit of a code, from the lowest, chooses one of every two levels that are left: 15 selects in all.
-        choices = [levels[place : place + 1] for place in range(16)]
+        choices = [levels[code : code + 1] for code in range(16)]
         while len(choices) > 1:
             higher_bits = (codes / 2).floor()
             is_odd, codes = codes > 2 * higher_bits, higher_bits
