@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 from neuron_po.data.tokenize.renderer import Renderer
 from neuron_po.data.tokenize.tokenizer_files import write_tokenizer
 from neuron_po.errors import Refused, first_line
-from neuron_po.files import write_json
-from neuron_po.model.describe.config import CONFIG, local_file, read_settings, stored_settings
+from neuron_po.files import read_settings, write_json
+from neuron_po.model.describe.config import CONFIG, local_file, stored_settings
 from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.weights.weights import Weights
