@@ -17,7 +17,7 @@ import xxhash
 from neuron_po import console
 from neuron_po.errors import Refused
 from neuron_po.files import digest_json, read_json
-from neuron_po.job.upgrade import old_defaults
+from neuron_po.job.upgrade import old_defaults, old_targets
 
 if TYPE_CHECKING:
     # The command line imports this file, and must not wait for NumPy or transformers.
@@ -41,6 +41,8 @@ def upgrade_record(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         return stored
     identity, added = dict(stored["identity"]), stored.get("added_tokens")
     digests = {key: identity.pop(key) for key in ("dataset.train", "dataset.eval")}
+    if "lora.target_modules" in identity:
+        identity["lora.target_modules"] = old_targets(identity["lora.target_modules"])
     defaults = old_defaults(identity.get)
     # Where a schedule took no warm-up ratio, one of 0 was written down.
     defaults.setdefault("train.warmup_ratio", 0.0)

@@ -1,6 +1,7 @@
 """Runs and jobs that releases stored. Never remake these folders: they stand for what users have on disk."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -70,6 +71,8 @@ def test_a_resolved_job_trains_anew_as_its_release_did(restore):
 def test_a_job_of_format_1_gets_the_old_default_of_a_key_that_it_leaves_out():
     job = neuron_po.load_job({"format_version": 1, "type": "sft", "model": "team/model"})
     assert (job.format_version, job.train.learning_rate, job.train.warmup(10)) == (2, 5e-5, 1)
+    pattern = neuron_po.load_job(job, ["format_version=1", "lora.target_modules=.*"]).lora.target_modules
+    assert re.fullmatch(pattern, "model.layers.0.mlp.up_proj") and not re.fullmatch(pattern, "lm_head")
     constant = neuron_po.load_job(job.given() | {"format_version": 1, "train": {"lr_scheduler_type": "constant"}})
     assert constant.train.warmup(1000) == 0
 
