@@ -37,6 +37,8 @@ def assert_exports_give_its_scores(opened):
         torch.testing.assert_close(parity.plain_scores(model), scores, atol=1e-5, rtol=1e-5)
     assert torch.equal(flatten(model_spec, load_file("adapter/adapter_model.safetensors")), opened.flat)
     assert trained_tokens(Path("adapter")) == model_spec.tokens
+    continued = Opened(model_spec.source, adapter=str(Path("adapter").resolve()))
+    torch.testing.assert_close(parity.ours(continued.model_spec).scores, scores, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("tied", "tables"), [(False, TABLES), (True, TABLES), (True, ["lm_head"])])

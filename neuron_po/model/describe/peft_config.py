@@ -72,13 +72,14 @@ def _other_sizes(size: LoraSize, targets: list[LoraTarget]) -> dict[str, LoraSiz
                 of_experts[ending][block] = expert_size
         elif target.size != size:
             sizes[target.stored_as if target.kind != "router" else _router_pattern(target)] = target.size
+    endings: dict[LoraSize, list[str]] = defaultdict(list)
     for ending, by_block in of_experts.items():
         if len(distinct := set(by_block.values())) > 1:
             sizes |= {rf"{block}\.experts\.{ending}": other for block, other in by_block.items()}
         elif distinct != {size} or ending == GATE_UP:
-            # PEFT adds a pattern of its own for gate_up_proj. This one stays ahead of it when they are sorted.
-            sizes[rf".*\.experts\.{ending}"] = distinct.pop()
-    return sizes
+            endings[distinct.pop()].append(ending)
+    # Joined, as PEFT warns of a pattern that matches nothing. Sorted, they stay ahead of its own for gate_up_proj.
+    return sizes | {rf".*\.experts\.({'|'.join(alike)})": other for other, alike in endings.items()}
 
 
 def _router_pattern(target: LoraTarget) -> str:

@@ -90,11 +90,12 @@ class StartAdapter:
         tables += [name for name, module in modules.names.items() if module is model.get_output_embeddings()]
         loras: dict[str, dict[str, str]] = defaultdict(dict)
         for key in self._shapes:
-            name = key.removeprefix(PREFIX)
-            if match := _LORA.fullmatch(name):
-                loras[match["module"]][match["factor"] or match["table_factor"]] = key
             # Beside its copy of a resized table, PEFT saves the original, which no longer runs.
-            elif not key.startswith(RESUME_PREFIX) and ".original_module." not in key:
+            if key.startswith(RESUME_PREFIX) or ".original_module." in key:
+                continue
+            if match := _LORA.fullmatch(key.removeprefix(PREFIX)):
+                loras[match["module"]][match["factor"] or match["table_factor"]] = key
+            else:
                 self._read_whole(key, modules, tables)
         self._read_loras(model, modules, loras, tables)
         if missing := self._first_missing(model, tables):
