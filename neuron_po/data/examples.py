@@ -55,7 +55,7 @@ class Examples(ExampleTable):
         overlong: str | None = None,
         selection: Selection | None = None,
     ) -> None:
-        super().__init__(job, stores, limits, selection and (selection.prompts, selection.answers))
+        super().__init__(job, stores, limits, (selection.prompts, selection.answers) if selection else None)
         self.overlong = overlong or job.dataset.overlong or job.objective.takes.overlong
         self.selection = selection or select(self, self.overlong)
         self.dropped, self.is_split = self.selection.dropped, self.selection.is_split
@@ -143,10 +143,10 @@ class Examples(ExampleTable):
         ranks, lengths = self.ranks[self.present], self.uncut[1][self.present]
         chosen = [self.selection.sides, self.selection.prompts, self.selection.answers]
         for column in (*own, ranks, lengths, *chosen):
-            digest.update(column.astype("<f8"))
+            digest.update(column.astype("<f8").data)
         for store in self.stores:
-            digest.update(store.ids)
-            digest.update(store.columns)
+            digest.update(store.ids.data)
+            digest.update(store.columns.data)
             digest.update(repr(store.weights).encode())
         return digest.hexdigest()
 

@@ -168,3 +168,19 @@ def test_a_lesson_in_letter_case_or_another_tool_is_no_repeat(planned, type):
     assert summary["duplicates"] == summary["contradictions"] == []
     summary = planned([pair, pair | {"chosen": "yes", "rejected": "Yes"}], type).summary
     assert summary["duplicates"] == [] and set(summary["contradictions"]) == {0, 1}
+
+
+def test_a_conversation_with_another_mask_is_no_duplicate(planned):
+    def masked(weight):
+        return {
+            "messages": [
+                user("Q"),
+                assistant("A"),
+                user("R"),
+                assistant("B") | {"weight": weight},
+                user("S"),
+                assistant("C"),
+            ]
+        }
+
+    assert planned([masked(1), masked(0), masked(0)], "sft").summary["duplicates"] == [2]

@@ -27,7 +27,7 @@ from neuron_po.data.tokenize.entries import ANSWER, ENTRY, SPAN, Encoded, Tally
 from neuron_po.data.tokenize.prompt_record import prompt_record
 from neuron_po.data.tokenize.prompt_spans import Span
 from neuron_po.data.tokenize.renderer import Renderer
-from neuron_po.data.tokenize.text_hashes import options_hash, prompt_text_hash, text_hash
+from neuron_po.data.tokenize.text_hashes import answer_text_hash, options_hash, prompt_text_hash
 from neuron_po.data.tokenize.texts import TextBuilder, Texts
 from neuron_po.errors import Refused
 from neuron_po.job import Job
@@ -140,7 +140,7 @@ class Encoder:
             ids.fromlist(prompt[:length])
             for answer, tokens in zip(record.answers, answers, strict=True):
                 ids.fromlist(tokens)
-                hashes = hash_ids(tokens), text_hash(answer.content)
+                hashes = hash_ids(tokens), answer_text_hash(answer)
                 answer_entries.append((len(tokens), answer.rank, answer.place, _unscored(tokens), *hashes))
         if with_unknown:
             caution = f"the tokenizer has no token for some characters, which are trained as {self.unknown}"

@@ -206,7 +206,7 @@ def load_renderer(job: Job, source: str, date: str) -> Renderer:
     for folder in folders if as_published else ():
         # A model that also reads images may keep its template with its processor.
         if tokenizer.chat_template is None and (path := model_file(folder, "chat_template.json")):
-            tokenizer.chat_template = template_in(path)
+            tokenizer.chat_template = template_in(path, "model")
     set_special_tokens(tokenizer, data.special_tokens)
     probe = tokenizer("a").input_ids
     bos = probe[:1] if len(probe) > 1 and probe[0] == tokenizer.bos_token_id else []

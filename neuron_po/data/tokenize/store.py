@@ -182,7 +182,7 @@ def _write(
                 "them. If the words that their answers open with are the prompt, make them a source of their own."
             )
         for role, column in ((source and source.columns) or {}).items():
-            if column and tally.layouts and role not in tally.mapped_roles:
+            if source and column and tally.layouts and role not in tally.mapped_roles:
                 raise Refused(f"{reader.key}: columns.{role} names {column!r}, which no record of {source.path} has.")
     return tallies
 

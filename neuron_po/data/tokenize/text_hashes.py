@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64_intdigest
 
-from neuron_po.data.formats.records import Record
+from neuron_po.data.formats.records import Answer, Record
 from neuron_po.data.formats.transcripts import turn_texts
-from neuron_po.data.formats.turns import SYSTEM, Content, Turn
+from neuron_po.data.formats.turns import ASSISTANT, SYSTEM, Content, Turn
 from neuron_po.data.tokenize.tags import words_end, words_start
 
 # The alpaca template joins an instruction and its input with this.
@@ -28,6 +28,13 @@ def prompt_text_hash(record: Record, system: str | None) -> int:
     if record.is_plain:
         return text_hash(record.prompt or (record.answers[0].content if record.answers else ""))
     return text_hash([turn for turn in record.prompt if not _is_the_jobs(turn, system)])
+
+
+def answer_text_hash(answer: Answer) -> int:
+    """Two answers with the same words still differ if they score other turns."""
+    turns = [] if isinstance(answer.content, str) else answer.content
+    masked = [place for place, turn in enumerate(turns) if turn.role == ASSISTANT and not turn.trained]
+    return text_hash(answer.content) ^ (xxh3_64_intdigest(repr(masked).encode()) if masked else 0)
 
 
 def options_hash(record: Record, system: str | None) -> int:

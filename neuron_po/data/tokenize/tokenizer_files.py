@@ -17,7 +17,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config, tok
 from transformers.utils import cached_file
 
 from neuron_po.errors import Refused, hub_problem
-from neuron_po.files import read_json, write_json
+from neuron_po.files import read_json, read_settings, write_json
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 MODEL_INPUTS = ["input_ids", "attention_mask"]
@@ -49,28 +49,18 @@ def model_file(source: str, name: str) -> Path | None:
 
 
 def model_settings(source: str, name: str) -> dict[str, Any] | None:
-    return read_object(path) if (path := model_file(source, name)) else None
+    return read_settings(path, "model") if (path := model_file(source, name)) else None
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    try:
-        settings = read_json(path)
-    except ValueError as error:
-        raise Refused(f"{path} is not valid JSON ({error}).") from None
-    if not isinstance(settings, dict):
-        raise Refused(f"{path} does not hold a JSON object.")
-    return settings
-
-
-def template_in(path: Path) -> Any:
+def template_in(path: Path, key: str) -> Any:
     """A Jinja file, or a JSON file that holds one under `chat_template`."""
     if path.suffix.lower() != ".json":
         return path.read_text(encoding="utf-8-sig")
-    template = read_object(path).get("chat_template")
+    template = read_settings(path, key).get("chat_template")
     if isinstance(template, list):
         return {one["name"]: one["template"] for one in template}
     if not isinstance(template, str):
-        raise Refused(f"{path} has no `chat_template`.")
+        raise Refused(f"{key}: {path} has no `chat_template`.")
     return template
 
 

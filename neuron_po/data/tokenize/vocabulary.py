@@ -38,7 +38,7 @@ def set_template(tokenizer: Any, choice: str, adds_bos: bool) -> tuple[str | Non
         return "model" if had_template and choice != "none" else None, []
     if choice not in TEMPLATE_TOKENS:
         try:
-            tokenizer.chat_template = template_in(Path(choice))
+            tokenizer.chat_template = template_in(Path(choice), "dataset.chat_template")
         except (OSError, UnicodeDecodeError) as error:
             names = ", ".join(("auto", "model", "none", *TEMPLATE_TOKENS))
             raise Refused(f"dataset.chat_template: use {names} or a Jinja file ({first_line(error)}).") from None
