@@ -22,8 +22,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from neuron_po.errors import Refused
-from neuron_po.model.describe.families import expert_count
+from neuron_po.model.describe.versions import lost_by_peft
 from neuron_po.model.probe.operators import lacking_on_neuron
+from neuron_po.model.weights.adapter_files import flatten
 from tests.support import any_model, parity, tiny
 from tests.support.exports import Opened
 
@@ -37,14 +38,19 @@ class OutOfTime(BaseException):
 
 
 def check_new_adapter(model, folder):
-    """The default LoRA, which takes the experts too, gives its scores in PEFT and when merged."""
+    """The default LoRA, routed experts included, gives its scores in PEFT and when merged."""
     opened = Opened(model, lora={"rank": 4}).trained(0.02)
-    scores = parity.ours(opened.model_spec, whole=opened.flat).scores
-    for loaded in (
-        parity.load_plain(model, opened.adapter(folder / "new")),
+    model_spec = opened.model_spec
+    # What has no gradient stays zero in training, as where a model reads a layer's weight and never calls it.
+    opened.flat *= flatten(model_spec, parity.ours(model_spec, whole=opened.flat).gradient) != 0
+    scores = parity.ours(model_spec, whole=opened.flat).scores
+    merged, adapted = (
         parity.load_plain(opened.merge(folder / "merged")),
-    ):
-        torch.testing.assert_close(parity.plain_scores(loaded), scores, atol=1e-5, rtol=1e-5)
+        parity.load_plain(model, opened.adapter(folder / "new")),
+    )
+    torch.testing.assert_close(parity.plain_scores(merged), scores, atol=1e-5, rtol=1e-5)
+    is_loaded = torch.allclose(parity.plain_scores(adapted), scores, atol=1e-5, rtol=1e-5)
+    assert is_loaded == (lost_by_peft(model_spec) is None), "the model card is wrong about PEFT"
 
 
 def outcome(model_type, folder, zoo, exports):
@@ -57,8 +63,7 @@ def outcome(model_type, folder, zoo, exports):
         model_spec = parity.model_spec_of(model, folder / "adapter")
         parity.ours(model_spec, checkpointing=True).assert_close(expected)
         lacking = lacking_on_neuron(model_spec)
-        if expert_count(model_spec.config):
-            check_new_adapter(model, folder)
+        check_new_adapter(model, folder)
         if exports:
             rows = tiny.rows(count=3)
             parity.check_exports(tiny.job(zoo, folder, "dpo", model=model, dataset__train=rows, shape=[1, 40]))

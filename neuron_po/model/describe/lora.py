@@ -105,8 +105,7 @@ def expert_target(layer: ExpertLayer, projection: str, size: LoraSize, stored_as
 
 def stack_targets(layer: ExpertLayer, sizes: dict[str, LoraSize]) -> list[LoraTarget]:
     """As PEFT adapts stacks: it wraps the module once for each, so the first of two is under `base_layer`."""
-    module = layer.module.replace(".block_sparse_moe.", ".mlp.")
-    names = [f"{module}.base_layer", module][-len(sizes) :] if sizes else []
+    names = [f"{layer.module_in_5}.base_layer", layer.module_in_5][-len(sizes) :] if sizes else []
     return [expert_target(layer, stack, sizes[stack], name) for stack, name in zip(sizes, names, strict=True)]
 
 

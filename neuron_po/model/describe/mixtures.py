@@ -55,6 +55,8 @@ class ExpertLayer:
     """One layer's routed experts, of a known layout."""
 
     module: str
+    module_in_5: str
+    """Its name in transformers 5, which renamed Mixtral's."""
     count: int
     width: int
     inner_width: int
@@ -86,8 +88,9 @@ def expert_layers(model: Any) -> dict[str, ExpertLayer]:
         else:
             count, width, inner_width = (stock.down_proj.mT if inputs_first else stock.down_proj).shape
         gate_comes_first = getattr(stock, "is_concatenated", not family.interleaved_experts)
+        in_5 = with_mixture_named(name, "mlp") if family.expert_names else name
         has_gate = getattr(stock, "has_gate", True)
-        layers[name] = ExpertLayer(name, count, width, inner_width, has_gate, inputs_first, gate_comes_first)
+        layers[name] = ExpertLayer(name, in_5, count, width, inner_width, has_gate, inputs_first, gate_comes_first)
     return layers
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from neuron_po.model.describe.lora import LoraSize, LoraTarget
-from neuron_po.model.describe.mixtures import DOWN, GATE_UP, PROJECTIONS, routed_parts
+from neuron_po.model.describe.mixtures import DOWN, GATE_UP, PROJECTIONS, ExpertLayer, expert_layers, routed_parts
 
 
 def peft_layout(model: Any, size: LoraSize, targets: list[LoraTarget]) -> dict[str, Any]:
@@ -20,12 +20,13 @@ def peft_layout(model: Any, size: LoraSize, targets: list[LoraTarget]) -> dict[s
             return has_stacks or not (by_expert or isinstance(model.get_submodule(target.module), nn.Linear))
         return bool(target.experts) and not target.is_stored_by_expert
 
+    layers = expert_layers(model)
     modules = [target for target in targets if not is_parameter(target)]
-    parameters = [_parameter(target) for target in targets if is_parameter(target)]
+    parameters = [_parameter(target, layers) for target in targets if is_parameter(target)]
     if (names := _short_names(model, modules)) is None:
         names = [target.stored_as.format(number) for target in modules for number in range(target.experts or 1)]
         # PEFT converts only short names to the stacks of transformers 5. Under 4.57 these match nothing.
-        parameters += [_parameter(target) for target in modules if target.experts]
+        parameters += [_parameter(target, layers) for target in modules if target.experts]
     sizes = _other_sizes(size, targets)
     return {
         "r": size.r,
@@ -39,11 +40,11 @@ def peft_layout(model: Any, size: LoraSize, targets: list[LoraTarget]) -> dict[s
     }
 
 
-def _parameter(target: LoraTarget) -> str:
+def _parameter(target: LoraTarget, layers: dict[str, ExpertLayer]) -> str:
     """Its name in transformers 5."""
     if not target.experts:
         return f"{target.stored_as}.weight"
-    experts = target.module.rpartition(".")[0].replace(".block_sparse_moe.", ".mlp.")
+    experts = layers[target.module.rpartition(".")[0]].module_in_5
     is_half = target.is_stored_by_expert and target.projection != DOWN
     return f"{experts}.{GATE_UP if is_half else target.projection}"
 
