@@ -69,7 +69,7 @@ def cases():
 
 def job_of(zoo, folder, objective, changes):
     folder.mkdir()
-    job = tiny.job(zoo, folder, objective, **{"shape": [1, 24], "dataset__eval": 0.2} | changes)
+    job = tiny.job(zoo, folder, objective, todays_defaults=True, **{"shape": [1, 24], "dataset__eval": 0.2} | changes)
     rate = {} if objective == "sft" else {"learning_rate": 2e-3}
     return job | {"train": {"batch_size": 4, "num_train_epochs": 2, "logging_steps": 1} | rate}
 
