@@ -176,8 +176,15 @@ def test_a_template_file_whose_end_is_no_token_is_refused_with_the_setting_that_
 def test_an_answer_agrees_with_the_reasoning_that_its_prompt_opens_or_closes(planned):
     made = planned(said(user("Q"), assistant("A")), "sft", HABITS["opens and strips reasoning"])
     assert made.texts == [(f"<user>Q{END}<assistant><think>\n", f"«\n</think>\n\nA{END}»")]
-    with pytest.raises(Refused, match="Turn thinking on"):
-        planned(said(user("Q"), assistant("<think>T</think>A")), "sft", template(ask="<think></think>"))
+    rows, closed = (
+        said(user("Q"), assistant("<think>T</think>A")),
+        template(ask="{{ '<think></think>' if not do_think }}"),
+    )
+    with pytest.raises(Refused, match=r"dataset\.chat_template_kwargs: {do_think: true}"):
+        planned(rows, "sft", closed)
+    assert (
+        planned(rows, "sft", closed, chat_template_kwargs={"do_think": True}).texts[0][1] == f"«<think>T</think>A{END}»"
+    )
 
 
 def test_scored_reasoning_that_a_template_has_no_place_for_opens_the_answer_unless_it_is_ignored(planned):

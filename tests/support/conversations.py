@@ -43,12 +43,14 @@ def row_of(name, objective):
     return row | {"completion": answer} | ({"label": True} if objective == "kto" else {})
 
 
-def plain_render(chat, template, name, ask=False):
+def plain_render(chat, template, name, ask=False, **variables):
     """By transformers alone; None where the template refuses."""
     prompt, answer = CONVERSATIONS[name]
     options = {"chat_template": template, "tools": TOOLS if "tool" in name else None, "add_generation_prompt": ask}
     try:
-        return chat.tokenizer.apply_chat_template(prompt if ask else prompt + answer, tokenize=False, **options)
+        return chat.tokenizer.apply_chat_template(
+            prompt if ask else prompt + answer, tokenize=False, **options, **variables
+        )
     except Exception:
         return None
 
@@ -60,12 +62,14 @@ def keeps_all(chat, template, name):
     return all(marker in written for marker in given if marker != "SAIDthought")
 
 
-def try_conversation(chat, template, name, objective):
+def try_conversation(chat, template, name, objective, **variables):
     """The refusal, or None after checking that no text is lost and only the assistant's is scored."""
     row = row_of(name, objective)
     try:
-        planned = Planned(chat, [row], objective, template, cache=False)
+        planned = Planned(chat, [row], objective, template, cache=False, chat_template_kwargs=variables)
     except Refused as refusal:
+        if not variables and (switch := re.search(r"chat_template_kwargs: {(\w+): true}", str(refusal))):
+            return try_conversation(chat, template, name, objective, **{switch[1]: True})
         return str(refusal)
     ((prompt, *answers),) = planned.texts
     scored = " ".join(re.findall("«(.*?)»", "".join(answers), re.DOTALL))
@@ -74,7 +78,7 @@ def try_conversation(chat, template, name, objective):
             continue
         assert marker in prompt + "".join(answers), f"{marker} is lost"
         assert (marker in scored) == marker.startswith("SAID"), f"{marker} in {answers}"
-    asked = plain_render(chat, template, name, ask=True)
+    asked = plain_render(chat, template, name, ask=True, **variables)
     if asked and "GIVENquestion" in asked and "strftime_now" not in template:
         # The prompt's last token may fuse with the answer's first.
         assert (prompt + answers[0].replace("«", "")).startswith(asked) and len(asked) - len(prompt) < 4

@@ -127,6 +127,15 @@ class Renderer:
         text = text.lstrip()
         return text.startswith(f"<{self.dialect.reasoning_tag}>") or self.opens_with_marker(text)
 
+    @cached_property
+    def thinking_switch(self) -> str | None:
+        """The variable that, set to true, keeps the template from closing reasoning in the prompt."""
+        for name in sorted(word for word in self._words if "think" in word or "reason" in word):
+            prompt = replace(self, variables=self.variables | {name: True})._try(self.dialect, ask=True)
+            if prompt and not prompt.rstrip().endswith(f"</{self.dialect.reasoning_tag}>"):
+                return name
+        return None
+
     def template_stops(self) -> list[int]:
         """The token that ends an answer, and the one that ends a tool call."""
         if not (ends_turn := self._markers_in(self.closing)[:1]):

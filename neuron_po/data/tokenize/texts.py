@@ -143,7 +143,9 @@ class TextBuilder:
             # Or the answer would be trained as reasoning.
             first.text = f"\n{closing}\n\n{first.text}"
         elif not texts.prefill and texts.prompt[-NEAR:].rstrip().endswith(closing) and closing in first.text:
+            remedy = "Take the reasoning out, or set dataset.chat_template to one that allows it"
+            if switch := self.renderer.thinking_switch:
+                remedy = f"Turn thinking on, with dataset.chat_template_kwargs: {{{switch}: true}}"
             raise BadRecord(
-                f"the chat template ends the prompt in {closing}, and the answer reasons after it. "
-                "Turn thinking on, such as with dataset.chat_template_kwargs: {enable_thinking: true}"
+                f"the chat template ends the prompt in {closing}, and the answer reasons after it. {remedy}"
             )
