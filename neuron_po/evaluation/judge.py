@@ -127,7 +127,8 @@ def answers_of(run: EvaluatedRun, questions: Questions, store: Store) -> list[di
 
 def add_judged(measured: Measured, questions: Questions, answers: list[dict[str, Answer]]) -> None:
     """A prompt is left out if either of its answers has no reward."""
-    kept = [place for place, pair in enumerate(answers) if all(one["reward"] is not None for one in pair.values())]
+    rewards = [[one["reward"] for one in pair.values()] for pair in answers]
+    kept = [place for place, pair in enumerate(rewards) if None not in pair]
     if answers and not kept:
         raise Refused(f"--judge gave no reward to the answers to {questions.source}. They may be too long for it.")
     units = np.array(questions.numbers, int)[kept], np.array(questions.hashes, np.uint64)[kept]

@@ -188,6 +188,7 @@ def results(sets: list[SetResult], retained: list[SetResult], tolerance: float, 
         # An adapter's folder does not say how it was trained.
         kind = run.model.job.type if stored or run.is_reward_model else None
         about = {"name": run.name, "path": run.model.place, "step": stored and stored.step, "type": kind}
+        about["is_reward_model"] = run.is_reward_model
         runs.append(about | {"sets": {one.name: one.report(place) for one in sets}, "retain": retain, "damage": harms})
     comparisons, ranking = [], {}
     for one in sets:

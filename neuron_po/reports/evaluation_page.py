@@ -37,6 +37,11 @@ def _calibration(found: Report) -> list[Report]:
     ]
 
 
+def _title(label: str, reward: float | None, finish_reason: str) -> str:
+    title = f"{label}: no reward" if reward is None else f"{label}: reward {reward:.2f}"
+    return title + ", cut off" * (finish_reason == "length")
+
+
 def _answers(result: Report, name: str) -> list[Report]:
     """An answer that several runs' starts share is shown once."""
     cards = []
@@ -46,12 +51,7 @@ def _answers(result: Report, name: str) -> list[Report]:
             if all(answers["before"]["text"] != other["text"] for other in shown.values()):
                 shown[f"Before {run['name']}"] = answers["before"]
             shown[run["name"]] = answers["after"]
-        names = [
-            label
-            + (": no reward" if answer["reward"] is None else f": reward {answer['reward']:.2f}")
-            + ", cut off" * (answer["finish_reason"] == "length")
-            for label, answer in shown.items()
-        ]
+        names = [_title(label, answer["reward"], answer["finish_reason"]) for label, answer in shown.items()]
         texts = [answer["text"] for answer in shown.values()]
         cards.append({"row": one["row"], "prompt": prompt_text(one["prompt"]), "names": names, "texts": texts})
     return cards

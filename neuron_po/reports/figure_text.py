@@ -94,7 +94,7 @@ def _claim(run: str, verdict: str | None, rival: str, winner: str | None = None)
 def against_start(run: Report, found: Report) -> str:
     name = found["decided_by"]
     evidence = [f"{FIGURES[name].label}: {spelled(name, found[name])}."] if name else []
-    rival = "its start" if run["type"] != "reward" else "a constant" if "bias" in found else "chance"
+    rival = "its start" if not run["is_reward_model"] else "a constant" if "bias" in found else "chance"
     return " ".join([_claim(run["name"], found["verdict"], rival), *evidence, *found["reasons"]])
 
 

@@ -42,7 +42,7 @@ def sentences(result: Report) -> list[str]:
             f"{trials[0]['name']}: {trials[0]['damage'][0]}",
         ]
     verdict = result["evaluation"]
-    claim = against_start({"name": trials[0]["name"], "type": result["type"]}, verdict)
+    claim = against_start({"name": trials[0]["name"], "is_reward_model": result["is_reward_model"]}, verdict)
     found.append(f"On {verdict.get('judged', verdict['prompts'])} other prompts: {claim}")
     if verdict["trained_on"] is None:
         found.append("It is unknown which prompts its start was trained on. The verdict holds only if these are new.")

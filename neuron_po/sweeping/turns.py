@@ -120,7 +120,7 @@ class Turns:
             "chosen_on": len(self.chooser.choosing),
             "verdict": verdict and verdict["verdict"],
             "evaluation": verdict,
-            "type": self.jobs[0].type,
+            "is_reward_model": self.jobs[0].objective.is_reward_model,
             "trials": trials,
             "ranking": [trial_name(place) for place in order],
             "page": f"{output_dir.rstrip('/')}/{FOLDER}/{PAGE}",

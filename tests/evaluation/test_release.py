@@ -98,7 +98,8 @@ def test_a_harmful_run_loses_to_one_that_equals_the_start(harmful, unchanged):
 
 
 def test_making_all_text_less_likely_does_not_win_where_chosen_answers_are_shorter(trained):
-    run = trained("sft", dataset__train=[{"prompt": f"{n}", "completion": "!?#" * 4} for n in range(32)])
+    other_text = [{"prompt": f"{n}", "completion": "!?#" * 4} for n in range(32)]
+    run = trained("sft", dataset__train=other_text, dataset__eval=None)
     words = [row["prompt"].partition(" ")[2].split() for row in tiny.rows(count=400, seed=3)]
     text = [" " + " ".join(word for own in words[at : at + 4] for word in own) for at in range(0, 400, 4)]
     rows = [
