@@ -23,6 +23,7 @@ def test_the_python_page_runs(zoo):
     names = {}
     exec("\n".join(snippets("python", zoo.model(), "docs/python.md")), names)
     assert names["metrics"]["grad_norm"] > 0 and Path("adapter/adapter_config.json").is_file()
+    assert len(names["scores"]) == 16 and Path("shipped/adapter_config.json").is_file()
 
 
 def test_the_readmes_job_plans(zoo):

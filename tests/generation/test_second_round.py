@@ -26,9 +26,7 @@ def test_a_run_answers_with_its_adapter_and_a_job_without(zoo, trained, job):
     for writer, adapter in ((trained(), trained() / "adapter"), (job(), None)):
         rows, expected = generate(writer, n=1, temperature=0), greedy_under(zoo.model(), adapter)
         assert rows == [
-            {"prompt": row["prompt"], "id": row["id"]}
-            | {"responses": [expected(row["prompt"], 4)[0]], "finish_reasons": ["length"]}
-            for row in PROMPTS
+            row | {"responses": [expected(row["prompt"], 4)[0]], "finish_reasons": ["length"]} for row in PROMPTS
         ]
 
 

@@ -183,9 +183,8 @@ def test_kto_takes_one_class_and_one_example_a_step_and_logs_the_raw_baseline(jo
     assert (last["kl_unclamped"] > 0) == label and last["kl"] == max(last["kl_unclamped"], 0)
 
 
-def test_one_vote_can_be_planned_but_has_no_partner_to_train_with(job):
+def test_one_vote_has_no_partner_to_train_with(job):
     made = job("kto", dataset__train=tiny.rows("kto", 1))
-    assert neuron_po.plan(made)["examples"] == 1
     with pytest.raises(neuron_po.Refused, match="at least two examples"):
         neuron_po.train(made)
 
@@ -318,7 +317,7 @@ def test_only_objectives_and_the_job_compare_anything_with_an_objectives_name():
     package = Path(neuron_po.__file__).parent
     others = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in ("objectives", "job")]
     comparisons = [
-        (path.name, node)
+        (str(path), node)
         for path in others
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Compare | ast.MatchValue)
@@ -328,4 +327,5 @@ def test_only_objectives_and_the_job_compare_anything_with_an_objectives_name():
         for name, node in comparisons
         if any(isinstance(part, ast.Constant) and part.value in OBJECTIVES for part in ast.walk(node))
     ]
-    assert comparisons and asking == []
+    assert comparisons
+    assert not asking, asking

@@ -1,9 +1,7 @@
 """Python as a notebook user writes it."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -15,7 +13,6 @@ from tests.runs.helpers import logps
 from tests.support import tiny
 from tests.support.data import ids_of, user
 from tests.support.plain import log_of
-from tests.support.processes import ROOT
 
 
 def test_rows_in_any_container_train_as_the_files_do(finished):
@@ -113,10 +110,3 @@ def test_an_estimate_counts_a_dataset_dicts_held_out_split(job):
     assert neuron_po.estimate(made, DatasetDict(train=train, test=held_out)) == neuron_po.estimate(
         made, train, held_out
     )
-
-
-def test_the_manuals_python_runs(zoo):
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
-        exec(snippet.replace("HuggingFaceTB/SmolLM2-135M-Instruct", zoo.model()), names)
-    assert len(names["rows"]) == 16 and Path("shipped/adapter_config.json").is_file()

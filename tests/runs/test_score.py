@@ -85,8 +85,8 @@ def test_a_rankings_scores_stand_in_the_rows_order_and_say_which_they_are(finish
     rows = [{"prompt": "why", "responses": answers[:count], "scores": [2, 1, 9, 5][:count]} for count in (4, 3)]
     scorer = plain.scorer(plain.load(finished["model"], "run/adapter"), plain.tokenizer_of(finished["model"]))
     expected = [scorer("why", answer).sum().item() for answer in answers]
-    assert logps("run", rows, overrides=["dataset.answers=4"]) == pytest.approx(expected + expected[:3], abs=1e-4)
-    worst_and_best, _ = neuron_po.score("run", rows)
+    assert logps("run", rows) == pytest.approx(expected + expected[:3], abs=1e-4)
+    worst_and_best, _ = neuron_po.score("run", rows, overrides=["dataset.answers=2"])
     assert worst_and_best["places"] == [1, 2] and worst_and_best["logps"] == pytest.approx(expected[1:3], abs=1e-4)
     assert "3 answer(s) are not scored" in capsys.readouterr().err
 

@@ -93,7 +93,7 @@ def test_a_reference_with_another_vocabulary_is_refused(job, zoo):
     ("changes", "message"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"r": 2}, "no place of that shape"),
+        ({"r": 2}, r"should be \[2, 32\]"),
         ({"modules_to_save": ["lm_head"]}, "lm_head"),
     ],
 )
