@@ -87,7 +87,7 @@ def differences(before: Identity, now: Identity) -> dict[str, str]:
 
 def changes_since(record: RunRecord, identity: Identity) -> dict[str, str]:
     # A key that is newer than the run had its default when the run began.
-    defaults = settings(Job.model_construct(type=identity["type"], model="any"))
+    defaults = settings(Job.model_construct(type=identity["type"], model="any", adapter=identity["adapter"]))
     unrecorded = {key: value for key, value in defaults.items() if key not in record.identity}
     return differences(record.identity | unrecorded, identity)
 

@@ -121,7 +121,7 @@ def test_a_step_that_is_not_finite_is_named_and_never_saved(job, monkeypatch, wh
         "loss": lambda pair: sound(pair) * math.inf,
         "gradient": lambda pair: sound(pair) + (pair.margin * 0).sqrt(),
     }
-    with pytest.raises(RunFailed, match=f"The {what} of step 2 is not finite.*rows, from 0: 4, 5, 6, 7"):
+    with pytest.raises(RunFailed, match=f"The {what} of step 2 is not finite.*records, from 0: 4, 5, 6, 7"):
         neuron_po.train(
             job(train__save_steps=1),
             on_log=lambda entry: monkeypatch.setitem(PAIR_LOSSES, "sigmoid", poisoned[what]),

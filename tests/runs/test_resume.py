@@ -69,8 +69,9 @@ def test_a_run_from_two_ranks_finishes_on_one_at_another_shape_and_keeps_its_cut
     cli("train", made, "tensor_parallel_size=2", ranks=2)
     expected = Curve.of_run("run")
     tiny.rewind("run", 6)
-    with pytest.raises(Refused, match=r"cut to 24 tokens.*at least shape=\[1,24\]"):
-        neuron_po.train(made | {"shape": [1, 16]})
+    neuron_po.train(made | {"shape": [1, 16]})
+    Curve.of_run("run").assert_close(expected)
+    tiny.rewind("run", 6)
     neuron_po.train(made | {"shape": [2, 100]})
     Curve.of_run("run").assert_close(expected)
     tiny.rewind("run", 6)
@@ -236,7 +237,7 @@ def test_marker_files_that_come_and_go_are_no_part_of_a_checkpoint(finished, mon
         Path(f"{target}.sagemaker-uploaded").touch()
 
     with monkeypatch.context() as patch:
-        patch.setattr("neuron_po.model.weights.adapter.save_file", save_and_mark)
+        patch.setattr("neuron_po.model.weights.adapter_files.save_file", save_and_mark)
         patch.setattr("neuron_po.runs.folder.move_synced", move_and_mark)
         broken(finished | {"output_dir": "watched"}, 3)
     assert list(Path("watched/checkpoint-2").glob("*.sagemaker-uploaded"))

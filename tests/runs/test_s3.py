@@ -50,7 +50,9 @@ def write(folder, *names, text="text"):
 
 
 def test_a_run_lives_in_the_bucket_with_all_its_inputs_and_any_machine_uses_it(remote_job, s3, zoo):
-    data = {key: s3.upload(path, f"run/{key}.jsonl") for key, path in remote_job["dataset"].items()}
+    data = remote_job["dataset"] | {
+        key: s3.upload(remote_job["dataset"][key], f"run/{key}.jsonl") for key in ("train", "eval")
+    }
     made = remote_job | {"model": s3.upload(remote_job["model"], "model"), "dataset": data}
     assert neuron_po.plan(made)["steps"] == 4 and not list(Path("home/s3").rglob("model.safetensors"))
     result = neuron_po.train(made)

@@ -68,7 +68,9 @@ def test_edits_to_the_template_and_tokenizer_do_not_reach_a_run(job, zoo):
 
 def test_tokens_that_a_template_added_keep_their_start_values(job, zoo):
     model = zoo.model(tokenizer="base", vocab_size=330)
-    made = job(model=model, dataset__chat_template="chatml", shape=[1, 128], train__max_steps=1, train__learning_rate=0)
+    made = job(
+        model=model, dataset__chat_template="chatml", shape=[1, 128], train__max_steps=1, train__learning_rate=1e-30
+    )
     neuron_po.train(made)
     without_digests(shutil.copytree("run", "first_release"))
     untrained = logps(made)
