@@ -81,6 +81,8 @@ def evaluate(
         if sources:
             drawn = {"temperature": temperature, "max_new_tokens": max_new_tokens, "slots": batch_size}
             judging = Judging(rollout_for(jobs, drawn), seed, judge_prompts)
+        elif temperature or max_new_tokens or seed or batch_size or judge_prompts != JUDGE_PROMPTS:
+            console.warn("there is no --judge, so nothing is sampled, and the options for that are not used.")
         if output is not None:
             read = [one.source.as_data_of(jobs[0]) for one in sets + retained if one.source]
             require_safe_output(local_output(output), jobs + read, function_files(sources))

@@ -53,7 +53,7 @@ FIGURES = {
 def number_format(name: str, is_difference: bool = False) -> str:
     figure = FIGURES[name]
     sign = "+" if is_difference or figure.even == 0 else ""
-    return f"{sign}.1%" if figure.is_share else f"{sign}.{figure.digits}f"
+    return f"{sign}z.1%" if figure.is_share else f"{sign}z.{figure.digits}f"
 
 
 def spelled(name: str, found: Report | None, is_difference: bool = False) -> str:

@@ -60,7 +60,7 @@ def briefly(name: str | None, found: Report) -> str:
     value, low, high = (found[name][key] for key in ("value", "low", "high"))
     if FIGURES[name].is_share:
         return f"{value:.1%} ({100 * low:.0f}-{100 * high:.0f})"
-    return f"{value:+.3f}" + ("" if low is None else f" +/-{max(high - value, value - low):.3f}")
+    return f"{value:+z.3f}" + ("" if low is None else f" +/-{max(high - value, value - low):.3f}")
 
 
 def _short(verdict: str | None) -> str:
@@ -100,7 +100,7 @@ def leaderboard(result: Report, name: str) -> Columns:
     columns = {"Run": names} | _verdict_columns(reports)
     if retained := {run["name"]: run["retain"].values() for run in result["runs"] if run["retain"]}:
         rises = [max(found["loss_change"]["value"] for found in retained[one]) for one in names]
-        columns["Retained loss"] = [f"{rise:+.3f}" for rise in rises]
+        columns["Retained loss"] = [f"{rise:+z.3f}" for rise in rises]
     elif second := next((figure for figure in _SECOND_FIGURES if figure in reports[0]), None):
         values = [f"{found[second]['value']:.3f}" if second in found else "-" for found in reports]
         columns[_SECOND_FIGURES[second]] = values
