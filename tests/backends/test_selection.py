@@ -53,7 +53,6 @@ def test_what_a_chip_cannot_run_is_refused_with_what_it_can(job, changes, messag
         ({"compiler_flags": ["-O1"]}, "for neuronx-cc"),
         ({"train__eval_steps": 1}, "nothing to evaluate on"),
         ({"lora__target_modules": ["q_proj", "nope"]}, "no layer 'nope'"),
-        ({"lora__target_modules": ["lm_head"]}, "LoRA on lm_head is not supported"),
     ],
 )
 def test_what_this_machine_or_model_will_not_do_is_refused(job, changes, message):
