@@ -90,10 +90,15 @@ class _SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, output := nn.functional.silu(gate) * up)
+        ctx.save_for_backward(gate, up, output := _times(nn.functional.silu(gate), up))
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
         gate, up, output = ctx.saved_tensors
-        return grad_output * output.lerp(up, gate.sigmoid()), grad_output * nn.functional.silu(gate)
+        return _times(grad_output, output.lerp(up, gate.sigmoid())), _times(grad_output, nn.functional.silu(gate))
+
+
+def _times(one: Tensor, other: Tensor) -> Tensor:
+    """The same product as `*`, around which torch-xla would cast to float32 and back."""
+    return torch.addcmul(one.new_zeros(()), one, other)
