@@ -41,7 +41,7 @@ class _Results(NamedTuple):
 
 _PER_NORM_INPUT = _Results(9, 13)
 _PER_HEAD_COLUMN = _Results(8, 13)
-_PER_MLP_COLUMN = _Results(8, 11)
+_PER_MLP_COLUMN = _Results(6, 7)
 _PER_SCORE = _Results(4, 4)
 _PER_SCORE_ACROSS_ROWS = _Results(7, 9)
 _PER_ROUTER_CANDIDATE = _Results(14, 0)

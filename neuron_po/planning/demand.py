@@ -114,8 +114,8 @@ class Demand:
         return cls.of_data(schedule, max(examples, STEPS_COMPARED * schedule.settings.batch_size))
 
     def first_steps_only(self) -> "Demand":
-        """A rough stand-in: half of the sampled steps, and no other pass."""
-        count, nothing = max(len(self.train.groups) // 2, 1), Sample([], 0)
+        """A rough stand-in: half of the sampled steps, but at least two, and no other pass."""
+        count, nothing = max(len(self.train.groups) // 2, 2), Sample([], 0)
         train = Sample(self.train.groups[:count], self.train.total)
         return Demand(self.steps, self.steps_per_epoch, train, nothing, nothing, nothing, nothing, self.answer_tokens)
 

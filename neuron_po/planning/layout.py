@@ -66,7 +66,7 @@ def _more_shards(tried: Placement) -> Iterator[list[str]]:
 
 def quantized(tried: Placement) -> Iterator[list[str]]:
     """int8 first: it is the more exact, and on a chip dequantizing nf4 takes nine times the work."""
-    if tried.model_spec.quantization or fitted(tried):
+    if ((own := tried.model_spec.quantization) and own.saved) or fitted(tried):
         return
     for kind in ("int8", "nf4"):
         model = copy.copy(tried.model_spec)

@@ -70,7 +70,7 @@ def test_dequantizing_counts_in_time_and_in_instructions():
     # 14 billion weights fit the memory at four bits, but take 36 results each in every pass.
     large = described(hidden_size=8192, intermediate_size=32768, num_attention_heads=64, num_hidden_layers=15)
     (unfit,) = neuron_po.estimate(large, overrides=["target=trn1.2xlarge", "quantization=nf4"], **SIZES)["does_not_fit"]
-    assert "million instructions" in unfit["reason"]
+    assert "million instructions" in unfit["reason"] and "would fit with quantization=int8" in unfit["reason"]
 
 
 def test_a_step_is_counted_by_its_padded_rows_and_the_reference_and_evaluation_by_theirs():
