@@ -12,9 +12,9 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 
 from neuron_po import console
-from neuron_po.backends.remaking import remaking_cheap_tensors
+from neuron_po.backends.recomputation import recomputing_activations
 from neuron_po.backends.selection import Choice, fast_at_bfloat16
-from neuron_po.backends.widening import WidenedProducts
+from neuron_po.backends.upcasting import Float32Matmuls
 from neuron_po.distributed.mesh import Layout, Mesh
 from neuron_po.distributed.nodes import TIMEOUT
 from neuron_po.distributed.ranks import Ranks
@@ -133,10 +133,10 @@ class Backend:
         """Prepare a pure function of tensors to be run again and again."""
         if self.choice.name != "cpu" or self.choice.compile:
             return function
-        widens = self.dtype == torch.bfloat16 and not fast_at_bfloat16("cpu")
+        upcasts = self.dtype == torch.bfloat16 and not fast_at_bfloat16("cpu")
 
         def on_cpu(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            with WidenedProducts() if widens else nullcontext(), remaking_cheap_tensors():
+            with Float32Matmuls() if upcasts else nullcontext(), recomputing_activations():
                 return function(*inputs)
 
         return on_cpu

@@ -1,4 +1,4 @@
-"""bfloat16 on a CPU that has no instructions for it, where torch's own products are tens of times slower."""
+"""bfloat16 on a CPU that has no instructions for it, where torch's own matmuls are tens of times slower."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_PRODUCTS = (
+_MATMULS = (
     _aten.mm.default,
     _aten.bmm.default,
     _aten.addmm.default,
@@ -19,14 +19,14 @@ _PRODUCTS = (
 )
 
 
-class WidenedProducts(TorchDispatchMode):
-    """Multiply in float32 and round the result, as bfloat16 hardware does. Stored tensors stay narrow."""
+class Float32Matmuls(TorchDispatchMode):
+    """Multiply in float32 and round the result, as bfloat16 hardware does. Stored tensors stay bfloat16."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+        if func not in _MATMULS or args[0].dtype != torch.bfloat16:
             return func(*args, **kwargs or {})
-        wide, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
-        result = func(*wide, **options)
+        upcast, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
+        result = func(*upcast, **options)
         if func is _aten.addmm_.default:
             return args[0].copy_(result)
         if func is _ATTENTION:

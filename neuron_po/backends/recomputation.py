@@ -1,7 +1,7 @@
 """Keep less for the backward pass on a CPU, where activations are most of the memory.
 
 A gated MLP keeps four wide tensors: gate, up, act(gate) and act(gate) * up. The last two follow from the first two,
-bit for bit, in one pass each. So they are let go, and made again from what their own autograd nodes have kept.
+bit for bit, in one pass each. So they are freed, and recomputed from what their own autograd nodes have kept.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _RECIPES: dict[str, Callable[[Any], Tensor]] = {
 }
 
 
-def remaking_cheap_tensors() -> saved_tensors_hooks:
+def recomputing_activations() -> saved_tensors_hooks:
     return saved_tensors_hooks(_keep, lambda restore: restore())
 
 
@@ -28,7 +28,7 @@ def _keep(tensor: Tensor) -> Callable[[], Tensor]:
     whole = tensor if tensor._base is None else tensor._base
     # A tensor with a gradient is used in the backward pass before its maker frees the inputs.
     if tensor.requires_grad and _has_recipe(whole.grad_fn) and _is_all_of(tensor, whole):
-        return partial(_remade, whole.grad_fn, tensor.shape)
+        return partial(_recomputed, whole.grad_fn, tensor.shape)
     # Detached, or a node that keeps its own result would keep itself alive.
     return partial(_unchanged, tensor.detach(), tensor._version)
 
@@ -43,7 +43,7 @@ def _is_all_of(view: Tensor, whole: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _remade(node: Any, shape: torch.Size) -> Tensor:
+def _recomputed(node: Any, shape: torch.Size) -> Tensor:
     return _RECIPES[node.name()](node).reshape(shape)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import gelu, silu
 
-from neuron_po.backends.remaking import remaking_cheap_tensors
+from neuron_po.backends.recomputation import recomputing_activations
 
 pytestmark = pytest.mark.both_stacks
 
@@ -28,9 +28,9 @@ def gated_mlp(activation, keeping):
 @pytest.mark.parametrize("activation", [silu, gelu, lambda gate: gelu(gate, approximate="tanh")])
 def test_a_gated_mlp_holds_two_tensors_fewer_and_has_the_same_gradients(activation):
     plain, held_plainly = gated_mlp(activation, nullcontext())
-    remade, held = gated_mlp(activation, remaking_cheap_tensors())
+    recomputed, held = gated_mlp(activation, recomputing_activations())
     assert held_plainly == [True, True] and held == [False, False]
-    assert all(map(torch.equal, plain, remade))
+    assert all(map(torch.equal, plain, recomputed))
 
 
 @pytest.mark.parametrize(
@@ -47,13 +47,13 @@ def test_a_gated_mlp_holds_two_tensors_fewer_and_has_the_same_gradients(activati
 )
 def test_views_and_changes_in_place_keep_their_gradients(made):
     x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    with remaking_cheap_tensors():
+    with recomputing_activations():
         loss = made(x).sin().sum()
     assert torch.equal(*torch.autograd.grad(loss, x), *torch.autograd.grad(made(x).sin().sum(), x))
 
 
 def test_changing_a_kept_tensor_is_still_an_error():
-    with remaking_cheap_tensors():
+    with recomputing_activations():
         kept = torch.ones(2, requires_grad=True) + 1
         loss = kept.sin().sum()
     kept.add_(1)
