@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import sets
 from benchmarks.common import MODEL, STEP, show, tokenizer
-from neuron_po.backends.eager import keep_freed_memory
 from neuron_po.data.schedule import Schedule
 from neuron_po.distributed.ranks import Ranks
 from neuron_po.learner.device import open_device
@@ -79,7 +78,6 @@ def main(scratch: Path) -> None:
 
 if __name__ == "__main__":
     claim_process()
-    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NEURON_PO_HOME"] = folder
         main(Path(folder))
