@@ -110,16 +110,12 @@ def _run_spawned(
 
 
 def _run_here(function: OnRanks, job: Job, arguments: dict[str, Any]) -> dict[str, Any]:
-    from neuron_po.backends.eager import keep_freed_memory
     from neuron_po.distributed.ranks import Ranks
 
     ranks = Ranks()
     with ranks.together():
-        backend = choose_backend(job).name
-        if backend == "xla":
+        if choose_backend(job).name == "xla":
             keep_libraries_off_xla()
-        if backend == "cpu" and process_is_ours:
-            keep_freed_memory()
         return function(job, ranks, **arguments)
 
 

@@ -56,7 +56,6 @@ def process_state():
 @pytest.mark.parametrize("caller", [mixed_precision, inference_on_meta])
 def test_a_callers_settings_change_no_result_and_stay(finished, monkeypatch, caller):
     monkeypatch.delenv("USE_TORCH_XLA")
-    monkeypatch.setattr("neuron_po.backends.eager.keep_freed_memory", lambda: pytest.fail("the allocator was tuned"))
     with caller():
         before = process_state()
         neuron_po.train(finished | {"output_dir": "inside"})
