@@ -77,6 +77,8 @@ def _generate(
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
+            # After a prompt of one token, transformers 4.57 fills LFM2's cache wrongly.
+            use_cache=ids.shape[1] > 1,
             max_new_tokens=max(len(answer.uniforms) for answer in answers),
             logits_processor=LogitsProcessorList([draw]),
             stopping_criteria=StoppingCriteriaList([are_finished]),

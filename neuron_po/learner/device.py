@@ -1,6 +1,7 @@
 """A rank's device, and the model that is loaded on it."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from neuron_po.distributed.ranks import Ranks
 from neuron_po.engine.engine import Engine
 from neuron_po.learner.graphs import Graphs
 from neuron_po.learner.open import Model
+
+SMALL_MODEL_WEIGHTS = 10**7
 
 
 @dataclass
@@ -26,6 +29,9 @@ class Device:
         """Models that differ only in their adapters' values and their hyperparameters share one."""
         if self._loaded is None or not self.holds(model, trains):
             self.unload()
+            if sum(map(math.prod, model.model_spec.stored_shapes().values())) > SMALL_MODEL_WEIGHTS:
+                # A network has reference cycles, so an earlier command's may still be in memory.
+                gc.collect()
             engine = Engine(model.setup.spec(model.model_spec, trains), self.backend, model.weights, self.sibling)
             self._loaded = _engine_key(model), engine
         return self._loaded[1]

@@ -193,8 +193,8 @@ def classes(zoo, folder):
         ("loss.mask_truncated_completions", NOTHING, True, grpo),
         ("loss.num_iterations", NOTHING, 2, grpo),
         ("loss.importance_sampling_level", NOTHING, "sequence", grpo),
-        ("loss.sft_per_answer", NOTHING, True, {"loss.type": "sft"}),
-        ("train.batch_tokens", NOTHING, 64, {"train.batch_size": None}),
+        ("loss.sft_per_answer", GRAPH, True, {"loss.type": "sft"}),
+        ("train.batch_tokens", NOTHING, 64, {}),
         (
             "dataset.epoch",
             NOTHING,
@@ -251,4 +251,6 @@ def compare(base, table):
 
 @pytest.mark.parametrize("half", [0, 1])
 def test_the_key_changes_whenever_a_graph_does(job, zoo, tmp_path, half):
-    call(compare, job(backend="xla"), classes(zoo, tmp_path)[half::2])
+    base = job(backend="xla")
+    del base["train"]["batch_size"]
+    call(compare, base, classes(zoo, tmp_path)[half::2])
