@@ -1,8 +1,6 @@
 """The backend interface, and its implementation on plain PyTorch: `cpu`, `cuda` and native `neuron`."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
@@ -22,7 +20,6 @@ from neuron_po.distributed.ranks import Ranks
 Program = Callable[..., tuple[torch.Tensor, ...]]
 Scope = Literal["tensor", "world"]
 _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "neuron": "neuron"}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Up to this many ranks, summing activations in bfloat16 adds little to that precision's own error. See
 # docs/performance.md.
 MAX_RANKS_IN_BFLOAT16 = 8
@@ -158,14 +155,3 @@ class Backend:
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
-
-
-def keep_freed_memory() -> None:
-    """By default each large tensor goes back to the kernel when it is freed, and the next one faults its pages in.
-
-    This cannot be undone, so it is only for a process of our own.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
