@@ -62,6 +62,7 @@ reward: null
 rollout: null
 shape: [1, 48]
 context: null
+scored_tokens: null
 packing: true
 loss:
   type: null

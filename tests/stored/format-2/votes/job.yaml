@@ -39,6 +39,7 @@ reward: null
 rollout: null
 shape: [1, 64]
 context: null
+scored_tokens: null
 packing: true
 loss:
   type: null
