@@ -22,6 +22,7 @@ from neuron_po.errors import Refused
 from neuron_po.files import digest_files, digest_json
 from neuron_po.job.on_policy import FUNCTION_IN_FILE, PYTHON_PREFIX, RewardSource, function_name
 from neuron_po.rewards.base import Record, RewardFailed, Scores, as_completion, by_record
+from neuron_po.rewards.consent import note_asked_for
 from neuron_po.rewards.time_limit import TimedOut, call_within
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class FunctionScorer:
                 self.caller = _Caller(_imported(named), source.timeout)
             except _Fault as fault:
                 return {"error": str(fault)}
+            note_asked_for(named)
         elif self.bridge is None:
             return {"error": f"{named.removeprefix(PYTHON_PREFIX)} was given as a Python function. Pass it again"}
         return self._ask({"columns": self.columns})
