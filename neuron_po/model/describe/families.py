@@ -56,6 +56,9 @@ FUSED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # These number their positions from just past the padding token's id.
 POSITIONS_AFTER_PADDING = "roberta|camembert|data2vec-text|xmod"
 
+# transformers zeroes the padding token's row as it loads these, so an export must not give them a pad id.
+ZEROES_PAD_ROW = ("youtu",)
+
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 MLP_WIDTHS = ("intermediate_size", "ffn_dim", "d_ff", "n_inner", "ffn_hidden_size")
