@@ -15,6 +15,7 @@ from neuron_po.job.on_policy import PYTHON_PREFIX, RewardSource, Rollout
 from neuron_po.learner.locations import PathLike, RunLike, is_run, location
 from neuron_po.reports.differences import differing_settings, distinct_names
 from neuron_po.rewards import reward_sources
+from neuron_po.rewards.consent import was_asked_for
 from neuron_po.runs.folder import RUN
 from neuron_po.runs.inputs import require_safe_output
 from neuron_po.sweeping.grid import trial_name
@@ -139,6 +140,12 @@ def _own_reward(jobs: list[Job]) -> list[RewardSource]:
         raise Refused("The runs were trained on different rewards. Name the one to compare them by: --judge REWARD.")
     if rewards and any(str(one.source).startswith(PYTHON_PREFIX) for one in rewards[0]):
         raise Refused("The run's reward was a Python function, which a run does not store. Pass it as `judge`.")
+    for one in rewards[0] if rewards else ():
+        if one.is_function and not was_asked_for(str(one.source)):
+            raise Refused(
+                f"The run's reward is code that you have not run here as it is now: {one.source}. To run it, name the "
+                "reward with --judge."
+            )
     if rewards:
         console.say(f"Judging by the reward that the run's job names: {judge_name(rewards[0])}")
     return rewards[0] if rewards else []
