@@ -12,6 +12,7 @@ from neuron_po.errors import Refused, first_line
 from neuron_po.files import read_settings, write_json
 from neuron_po.model.describe.config import CONFIG, local_file, stored_settings
 from neuron_po.model.describe.config_compat import TIED, Settings, for_both_versions
+from neuron_po.model.describe.families import ZEROES_PAD_ROW
 from neuron_po.model.describe.model_spec import ModelSpec
 from neuron_po.model.weights.weights import Weights
 from neuron_po.runs.folder import GENERATION_CONFIG
@@ -62,9 +63,10 @@ def save_config(model_spec: ModelSpec, renderer: Renderer, weights: Weights, pre
     if vocabulary != model_spec.stored_vocabulary:
         text["vocab_size"] = vocabulary
     # Some models compute with their own pad id: RoBERTa numbers positions from it, and T5 starts its answers with it.
-    own_pad = _within(getattr(model_spec.config, "pad_token_id", None), vocabulary) or [_pad_id(model_spec, renderer)]
+    own_pad = _within(getattr(model_spec.config, "pad_token_id", None), vocabulary)
+    new_pad = None if model_spec.config.model_type in ZEROES_PAD_ROW else _pad_id(model_spec, renderer)
     ids: Settings = {
-        "pad_token_id": renderer.reward_pad_id if model_spec.reward else own_pad[0],
+        "pad_token_id": renderer.reward_pad_id if model_spec.reward else next(iter(own_pad), new_pad),
         "eos_token_id": tokenizer.eos_token_id,
     }
     if isinstance(listed := _configured_eos(weights), list):
