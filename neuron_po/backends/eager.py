@@ -30,7 +30,7 @@ def head_block(choice: Choice) -> int:
     return 1 << 21 if choice.name == "cpu" else 1 << 25
 
 
-def most_explicit_keys(choice: Choice) -> float:
+def max_unfused_keys(choice: Choice) -> float:
     """Up to this many keys attention is plain matmuls, which keep queries x keys for the backward pass."""
     # Neuron's fused kernel takes no mask; with one, it too holds all the scores.
     if choice.name == "xla" or choice.chip:
@@ -52,11 +52,11 @@ class Backend:
         self.fuses_grouped_heads = choice.name != "cuda"
         # Queries worth an attention call of their own.
         self.attention_block = 96 if choice.name == "cpu" else 1024
-        self.most_explicit_keys = most_explicit_keys(choice)
+        self.max_unfused_keys = max_unfused_keys(choice)
         # Whether softmax, norms and activations are single kernels. In a traced graph each of their steps is a pass.
-        self.fuses_softmax = self.most_explicit_keys < math.inf
+        self.fuses_softmax = self.max_unfused_keys < math.inf
         # A CPU is as fast on this many tokens as on more, and activations are most of its memory.
-        self.most_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
+        self.max_batch_tokens = 512 if choice.name == "cpu" and self.skips_padding else None
         self._tensor_group: Any = None
         self._owns_group = False
 

@@ -26,7 +26,7 @@ def measure(job: Job, ranks: Ranks) -> Measurement:
     if job.rollout:
         return _sample(job, ranks)
     fit(job, ranks, require_cache=True)
-    return read_curve(Path(job.output_dir)) if ranks.leads else {}
+    return read_curve(Path(job.output_dir)) if ranks.is_main else {}
 
 
 def measure_each(_: Job, ranks: Ranks, jobs: dict[str, Any]) -> dict[str, Measurement]:

@@ -40,11 +40,11 @@ class Ranks:
                 )
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
-    def leads_node(self) -> bool:
+    def is_local_main(self) -> bool:
         return self.local_rank == 0
 
     def sum(self, values: Any) -> np.ndarray:
@@ -78,7 +78,7 @@ class Ranks:
 
     def share_in_node(self, value: Any) -> Any:
         """The value of this node's first rank."""
-        leaders = np.flatnonzero(self.gather(self.leads_node))
+        leaders = np.flatnonzero(self.gather(self.is_local_main))
         values = {int(leader): self.share(value, int(leader)) for leader in leaders}
         return values[self.rank - self.local_rank]
 
@@ -125,5 +125,5 @@ class Ranks:
         if failure and not finished.wait(GRACE_SECONDS):
             console.say(str(failure), "red")
             # torchrun ends a node's ranks as soon as one exits, so the one that prints exits first.
-            time.sleep(0 if self.leads_node else GRACE_SECONDS)
+            time.sleep(0 if self.is_local_main else GRACE_SECONDS)
             os._exit(failure.exit_status)

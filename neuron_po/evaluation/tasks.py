@@ -110,6 +110,6 @@ def _run_on_ranks(
     with open_device(Graphs(first.setup, ranks)) as device, closing(Judge(sources, bridge)) as judge:
         run_on_device(list(map(_read, tasks, models)), device, store, judge)
     ranks.barrier()
-    if ranks.leads:
+    if ranks.is_main:
         store.write(Path(folder))
     return {}

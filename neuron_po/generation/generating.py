@@ -84,7 +84,7 @@ def _write(
         tally.update(rows=1, answers=len(reasons), cut_off=reasons.count("length"), unanswered=int(not reasons))
 
     with ExitStack() as stack:
-        if ranks.leads:
+        if ranks.is_main:
             file = stack.enter_context(resuming(output, settings, request.overwrite))
             for line in file.written((prompt.output for prompt in model.prompts(source)), added):
                 count(line)
@@ -93,7 +93,7 @@ def _write(
         advance = stack.enter_context(console.progress("Generating", total, resumed))
         for prompt, group in answer(islice(model.prompts(source), resumed, None)) if resumed < total else ():
             count(line := answered(prompt, group, request.logprobs))
-            if ranks.leads:
+            if ranks.is_main:
                 file.add([line])
             advance(1)
     if tally["unanswered"]:

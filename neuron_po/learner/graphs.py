@@ -38,10 +38,10 @@ class Graphs:
         self.state = "nothing is compiled on this backend"
         if self.record and self.key:
             self.registry = Registry(setup.job.cache_dir)
-            self.entry = self._look_up(self.key) if ranks.leads_node else None
-            self.hit = not ranks.sum([ranks.leads_node and self.entry is None])[0]
+            self.entry = self._look_up(self.key) if ranks.is_local_main else None
+            self.hit = not ranks.sum([ranks.is_local_main and self.entry is None])[0]
             self.state = f"hit, {self.key}"
-            if ranks.leads_node and self.entry is None:
+            if ranks.is_local_main and self.entry is None:
                 self.state = f"miss, {self.key}: {self.registry.why_missed(self.record)}"
                 if required:
                     raise Refused(f"--require-cache: {self.state}. Run `neuron-po precompile` on this job first.")
@@ -58,7 +58,7 @@ class Graphs:
         return self.registry.find(key)
 
     def require_writable(self) -> None:
-        if not self.hit and self.ranks.leads_node:
+        if not self.hit and self.ranks.is_local_main:
             require_writable(self.registry.root, "cache_dir")
 
     @contextmanager
@@ -81,7 +81,7 @@ class Graphs:
         if self.compiler is None:
             yield
             return
-        with self._own_folder(self.compiler) if self.ranks.leads_node else nullcontext() as own:
+        with self._own_folder(self.compiler) if self.ranks.is_local_main else nullcontext() as own:
             self.staging = Path(self.ranks.share_in_node(own))
             with self.compiler.writing_to(self.staging, extracting, forbidden=self.required):
                 try:
@@ -109,7 +109,7 @@ class Graphs:
             staging.close(keep)
 
     def _new(self) -> list[str]:
-        found = self.compiler.graphs(self.staging) if self.compiler and self.ranks.leads_node else []
+        found = self.compiler.graphs(self.staging) if self.compiler and self.ranks.is_local_main else []
         return [name for name in found if name not in self.names]
 
     def check(self) -> None:
@@ -134,7 +134,7 @@ class Graphs:
             # Held until the graphs are published, so that of the nodes that share a cache only one compiles.
             with self.registry.lock(self.key):
                 self._publish(self.compiler, self.record, new)
-        elif self.ranks.leads_node and not self.names:
+        elif self.ranks.is_local_main and not self.names:
             raise RunFailed(
                 f"{self.compiler.name} left no graph in its folder. Is its cache turned off? Run `neuron-po doctor`."
             )

@@ -151,7 +151,7 @@ class Learner:
         with self._call():
             adapter = self.state.weights.cpu()
             require_same_adapter(self.ranks, adapter, self.model.adapter)
-            if self.ranks.leads:
+            if self.ranks.is_main:
                 save_adapter(self.model.model_spec, adapter, Path(folder))
             self.ranks.barrier()
         return Path(folder)

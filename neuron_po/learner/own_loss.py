@@ -106,7 +106,7 @@ def on_first_rank(loss: PlainLoss | None, ranks: Ranks) -> OwnLoss:
     """One rank calls it and tells the others, so they agree even if it draws random numbers."""
 
     def call(sums: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        reply = ranks.share(loss(sums.tolist(), context.tolist()) if loss and ranks.leads else None)
+        reply = ranks.share(loss(sums.tolist(), context.tolist()) if loss and ranks.is_main else None)
         if "error" in reply:
             raise LossFailed(f"{reply['error']}. Mend it, and run the same job again to resume.")
         return np.array(reply["gradient"]), reply["values"]

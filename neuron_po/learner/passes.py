@@ -60,7 +60,7 @@ class Passes:
                 sequence_tokens=max(len(one.prompt) + max(map(len, one.answers)) for one in examples),
                 can_chain=self.engine.spec.model_spec.takes_forest,
             )
-        return Packer(format, self.packing, self.mesh.data_size, self.backend.most_tokens or math.inf)
+        return Packer(format, self.packing, self.mesh.data_size, self.backend.max_batch_tokens or math.inf)
 
     def answer_slots(self, examples: Sequence[Example]) -> int:
         least = self.objective.takes.answers if self.backend.skips_padding else self.engine.format.answers

@@ -32,6 +32,6 @@ def fill_cache(
             for scorer in scorers:
                 warm_up(Engine(scorer.spec(scorer.model_spec, trains=False), backend, None))
             graphs.settle()
-    if push and job.cache_remote and graphs.key and ranks.leads:
+    if push and job.cache_remote and graphs.key and ranks.is_main:
         sharing.push(graphs.registry, job.cache_remote, graphs.key)
     return {"key": graphs.key, "graphs": len(graphs.names), "compiled": graphs.compiled, "names": graphs.names}

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 
-from neuron_po.backends.eager import head_block, most_explicit_keys
+from neuron_po.backends.eager import head_block, max_unfused_keys
 from neuron_po.backends.selection import Choice
 from neuron_po.data.pack.format import BatchFormat
 from neuron_po.model.describe.families import mlp_width, norms_per_block
@@ -55,7 +55,7 @@ def estimate_memory(
     held = 1 if checkpointing else layers
     softcap = getattr(config, "attn_logit_softcapping", None)
     met = mean_keys(format.tokens) if model_spec.takes_forest else format.tokens
-    keys = int(met if softcap else min(met, most_explicit_keys(choice)))
+    keys = int(met if softcap else min(met, max_unfused_keys(choice)))
     # Attention's weights and, under a soft cap or in a model's own attention on a chip, the scores that they came from.
     keeps_scores = softcap or (not model_spec.takes_forest and (choice.name == "xla" or choice.chip))
     scores = len(shard.heads) * tokens * keys * (number + (4 if keeps_scores else 0))

@@ -162,7 +162,7 @@ class _Passes:
         self.layout, self.trims = placement.layout, not placement.has_fixed_shapes
         self.costs, format = placement.cost_model(model_spec), placement.format_of(model_spec)
         self.format = format.as_one_row() if self.trims else format
-        preferred_tokens = Backend(placement.choice).most_tokens or math.inf
+        preferred_tokens = Backend(placement.choice).max_batch_tokens or math.inf
         self.packer = Packer(self.format, placement.job.packing, self.layout.data, preferred_tokens)
         self.couples_examples = placement.job.objective.couples_examples
         self.scoring, self.accumulating = cache(self.costs.score), cache(self.costs.accumulate)

@@ -25,7 +25,7 @@ class HostClassifier:
     def __init__(self, source: str, ranks: Ranks) -> None:
         self.source, self.ranks, self.name = source, ranks, Path(source).name
         identity = None
-        if ranks.leads:
+        if ranks.is_main:
             # This also refuses a model that has only pickled weights.
             identity = digest_json([digest_files(Checkpoint(source).files), stored_settings(source)])
             self.tokenizer, self.model = _load(source)
@@ -33,7 +33,7 @@ class HostClassifier:
 
     def score(self, records: list[Record], where: list[str], state: dict[str, Any]) -> Scores:
         values = None
-        if self.ranks.leads:
+        if self.ranks.is_main:
             values = [[self._score(record["prompt"], answer) for answer in record["responses"]] for record in records]
         scores = Scores(self.ranks.share(values))
         for place, rewards in zip(where, scores.values, strict=True):

@@ -48,7 +48,7 @@ class FunctionScorer:
         self.ranks, self.place, self.bridge = ranks, place, bridge
         self.columns = None if columns is None else sorted(columns)
         self.caller: _Caller | None = None
-        about = ranks.share(self._open(source) if ranks.leads else None)
+        about = ranks.share(self._open(source) if ranks.is_main else None)
         if "error" in about:
             raise Refused(f"reward: {about['error']}.")
         self.name: str = about["name"]
@@ -76,7 +76,7 @@ class FunctionScorer:
 
     def score(self, records: list[Record], where: list[str], state: dict[str, Any]) -> Scores:
         request = {"records": records, "where": where, "state": state, "columns": self.columns}
-        reply = self.ranks.share(self._ask(request) if self.ranks.leads else None)
+        reply = self.ranks.share(self._ask(request) if self.ranks.is_main else None)
         if "error" in reply:
             raise RewardFailed(f"The reward function {self.name} {reply['error']}.")
         return Scores(**reply)

@@ -70,7 +70,7 @@ def rank(
         reward = stack.enter_context(open_reward(sources, ranks, bridge=bridge, columns=columns, overrides=overrides))
         settings = {"reward": reward.identity(), "dataset.columns": job.dataset.columns}
         earlier: list[list[float | None]] = []
-        if ranks.leads:
+        if ranks.is_main:
             file = stack.enter_context(resuming(Path(output), settings, overwrite))
             for line in file.written((one.line for one in _answered(given, job, [])), (SCORES,)):
                 count(line)
@@ -84,7 +84,7 @@ def rank(
         remaining = islice(_answered(given, job, []), resumed, None)
         while window := list(islice(remaining, WINDOW_RECORDS * ranks.world)):
             lines = [one.line | {SCORES: values} for one, values in zip(window, _score(reward, window), strict=True)]
-            if ranks.leads:
+            if ranks.is_main:
                 file.add(lines)
             for line in lines:
                 count(line)

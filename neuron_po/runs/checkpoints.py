@@ -109,7 +109,7 @@ def read_history(path: Path) -> History:
 
 def restore(folder: RunFolder, model_spec: ModelSpec, ranks: Ranks) -> Checkpoint | None:
     """The first rank reads the newest whole checkpoint and sends it, as other nodes may not see the folder."""
-    path = newest(folder) if ranks.leads else None
+    path = newest(folder) if ranks.is_main else None
     if not (history := ranks.share(path and read_json(path / HISTORY))):
         return None
     console.say(f"Resuming after step {history['step']}.")

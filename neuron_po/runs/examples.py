@@ -107,7 +107,7 @@ def for_training(sources: Sources, start: Start, folder: RunFolder, ranks: Ranks
         return TrainingData(examples, sources.inputs())
 
     own, inputs, digest = None, None, None
-    if ranks.leads:
+    if ranks.is_main:
         inputs = previous.inputs | _inputs_at_hand(sources, start, folder)
         try:
             own = open_examples(folder.path / EXAMPLES, sources.setup.job)
@@ -156,13 +156,13 @@ def _on_every_node(folder: Path, ranks: Ranks) -> Path:
     if not ranks.sum([digest != expected])[0]:
         return folder
     copy = home() / "examples" / expected
-    writes = ranks.leads_node and digest != expected
+    writes = ranks.is_local_main and digest != expected
     if writes:
         copy.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    sizes = {name: (folder / name).stat().st_size for name in names_under(folder)} if ranks.leads else None
+    sizes = {name: (folder / name).stat().st_size for name in names_under(folder)} if ranks.is_main else None
     for name, size in ranks.share(sizes).items():
         blocks = (
-            ranks.share_bytes(_block(folder / name, at) if ranks.leads else b"") for at in range(0, size, BLOCK_BYTES)
+            ranks.share_bytes(_block(folder / name, at) if ranks.is_main else b"") for at in range(0, size, BLOCK_BYTES)
         )
         if writes:
             with replacing(copy / name) as scratch, scratch.open("wb") as file:

@@ -53,7 +53,7 @@ def find_start(job: Job, folder: RunFolder, overwrite: bool, ranks: Ranks) -> St
     """On every rank. Only the first need see the folder, and the others' `folder` is given its path."""
     given = {".".join(key.split(".")[:depth]) for key in overridden_keys(job.given()) for depth in (1, 2)}
     left_out = [key for key in dotted(job) if key not in given]
-    found = _find_on_first_rank(job, folder, left_out) if ranks.leads and not overwrite else None
+    found = _find_on_first_rank(job, folder, left_out) if ranks.is_main and not overwrite else None
     path, found = ranks.share([str(folder.path), found])
     folder.path = Path(path)
     if found is None:

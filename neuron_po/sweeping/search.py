@@ -73,7 +73,7 @@ def search(
         order, standings = halving.search(len(jobs), stops_early, turns.take)
         winner = None if standings[order[0]].damage else order[0]
         verdict = None if winner is None else chooser.verdict(turns.finish(winner), device)
-        return ranks.share(turns.report(job.output_dir, order, standings, verdict) if ranks.leads else None)
+        return ranks.share(turns.report(job.output_dir, order, standings, verdict) if ranks.is_main else None)
 
 
 def _require_same_graphs(first: Model, job: Job, grid: Grid) -> None:

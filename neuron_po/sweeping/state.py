@@ -44,7 +44,7 @@ class SweepState:
 @contextmanager
 def open_state(output_dir: str, identity: dict[str, Any], overwrite: bool, ranks: Ranks) -> Iterator[SweepState]:
     with ExitStack() as stack:
-        folder = stack.enter_context(writable(f"{output_dir.rstrip('/')}/{FOLDER}")) if ranks.leads else None
+        folder = stack.enter_context(writable(f"{output_dir.rstrip('/')}/{FOLDER}")) if ranks.is_main else None
         stored = ranks.share(_stored(folder, identity, output_dir) if folder and not overwrite else {})
         state = SweepState(folder, identity, _STANDINGS.validate_python(stored))
         if overwrite:

@@ -75,14 +75,14 @@ class Turns:
         ranks, overwrite = self.device.ranks, self.overwrite and place not in self.folders
         result = fit(job, ranks, device=self.device, until=until, overwrite=overwrite, **self.fitting)
         self.folders[place], step = Path(result["folder"]), result["state"]["global_step"]
-        if ranks.leads:
+        if ranks.is_main:
             with writable(job.output_dir) as folder:
                 note_chosen_on(folder, self.chooser.choosing)
         return self._opened(place, step), step
 
     def _opened(self, place: int, step: int) -> Trial:
         ranks, model, adapter, about = self.device.ranks, Model(self.jobs[place]), None, None
-        if ranks.leads:
+        if ranks.is_main:
             checkpoint = checkpoints.path_of(RunFolder(self.folders[place]), step)
             run = open_run(checkpoint if checkpoint.is_dir() else self.folders[place])
             adapter, seen = run.adapter(model.model_spec, model.weights).numpy(), seen_prompts(run)

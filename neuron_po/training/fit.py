@@ -61,7 +61,7 @@ def fit(
         folder = _claim_folder(job, ranks, stack)
         start = find_start(job, folder, overwrite, ranks)
         job = start.job
-        if ranks.leads and job.loss.function and own_loss is None:
+        if ranks.is_main and job.loss.function and own_loss is None:
             own_loss = import_loss(job.loss.function)
         shared_loss = on_first_rank(own_loss, ranks) if job.loss.function else None
         with timing(checking, "load"):
@@ -84,7 +84,7 @@ def fit(
         history.spend("load", checking.seconds["load"])
         device = device or stack.enter_context(open_device(graphs))
         loggers = []
-        if ranks.leads:
+        if ranks.is_main:
             outputs.begin(run.record, fresh=run.previous is None, keeps_examples=run.data.is_kept)
             loggers = [
                 stack.enter_context(tracking(run.model.job, history.step, run.record.id)),
@@ -107,7 +107,7 @@ def fit(
 
         loop = Loop(steps, outputs, history, checkpoint.best if checkpoint else None, stop, loggers, listener)
         adapter = loop.run(until)
-        if ranks.leads:
+        if ranks.is_main:
             outputs.finish(run.record, history, adapter, loop.done)
         graphs.settle()
         return _result(run, ranks)
@@ -116,10 +116,10 @@ def fit(
 def _claim_folder(job: Job, ranks: Ranks, stack: ExitStack) -> RunFolder:
     """The first rank locks the folder."""
     folder = RunFolder(job.output_dir)
-    if ranks.leads:
+    if ranks.is_main:
         folder = stack.enter_context(writable(job.output_dir))
         require_inputs_outside(job, folder, job.output_dir)
-    if ranks.leads_node:
+    if ranks.is_local_main:
         require_writable(home(), "NEURON_PO_HOME")
     return folder
 
@@ -136,12 +136,12 @@ def _announce(run: Run, graphs: Graphs) -> Outputs:
     """Say what will be trained, and meet now whatever could fail at the end."""
     setup, weights, ranks = run.model.setup, run.model.weights, graphs.ranks
     graphs.require_writable()
-    data = summary.describe_data(setup, run.schedule) if ranks.leads_node else {}
+    data = summary.describe_data(setup, run.schedule) if ranks.is_local_main else {}
     outputs = Outputs(setup, run.given, run.folder, run.schedule, weights, data)
-    if ranks.leads_node:
+    if ranks.is_local_main:
         terminal.header(summary.describe_run(setup) | data | {"cache": graphs.state, "will_compile": not graphs.hit})
         summary.warn_before_training(setup, run.schedule, data, weights)
-    if ranks.leads:
+    if ranks.is_main:
         outputs.check(fresh=run.previous is None)
     return outputs
 
@@ -149,7 +149,7 @@ def _announce(run: Run, graphs: Graphs) -> Outputs:
 def _complete_packaging(run: Run, ranks: Ranks) -> None:
     """A finished run trains no more, but it writes a package that the job asks for and the folder lacks."""
     console.say(f"The run in {run.given.output_dir} is already finished. To start again, add --overwrite.")
-    if not ranks.leads:
+    if not ranks.is_main:
         return
     if not os.path.lexists(run.folder.path / JOB):
         with run.folder.writing() as scratch:
@@ -159,7 +159,7 @@ def _complete_packaging(run: Run, ranks: Ranks) -> None:
 
 def _result(run: Run, ranks: Ranks) -> dict[str, Any]:
     folder, result = run.folder, None
-    if ranks.leads:
+    if ranks.is_main:
         state, insights, record = (read_json(folder.path / name) for name in (TRAINER_STATE, INSIGHTS, RUN))
         result = {"folder": str(folder.path), "state": state, "insights": insights, "finished": record["finished"]}
     return ranks.share(result) | {"job": run.given.given()}

@@ -70,7 +70,7 @@ def _identity(policy: Model, ranks: Ranks) -> Identity:
     """All but the examples that decides the result. Files count by their contents, so they may move."""
 
     def digests(model: Model | None) -> Identity | None:
-        return ranks.share(model_digests(model.model_spec, model.weights) if model and ranks.leads else None)
+        return ranks.share(model_digests(model.model_spec, model.weights) if model and ranks.is_main else None)
 
     identity = settings(policy.setup.job) | (digests(policy) or {})
     if policy.job.adapter:
@@ -87,7 +87,7 @@ def _resumed(
     changes = changes_since(previous, record.identity) | data.changes
     if not start.has_results:
         return None if changes or previous.examples != record.examples else previous
-    is_longer = ranks.leads and extends(start, set(changes), schedule.steps, schedule.steps_per_epoch, folder)
+    is_longer = ranks.is_main and extends(start, set(changes), schedule.steps, schedule.steps_per_epoch, folder)
     if ranks.share(is_longer):
         return replace(previous, finished=False)
     refuse_changes(previous, changes, start.job.output_dir)

@@ -48,13 +48,13 @@ def load_learner(
             reused = scores.compute(learner, scoring_context(learner.model, record.identity), may_stop)
         if reused:
             console.say(f"Reference scores: {reused} of {scores.count} were stored already.")
-        if ranks.leads:
+        if ranks.is_main:
             outputs.keep_reference(scores.stored)
 
     reference = missing = None
     if model.job.objective.needs_reference and not model.job.reward:
         reference = ReferenceScores(schedule, model.model_spec.stock_config.is_encoder_decoder)
-        kept = ranks.share_array(read_scores(outputs.folder.path / SCORES) if ranks.leads else None)
+        kept = ranks.share_array(read_scores(outputs.folder.path / SCORES) if ranks.is_main else None)
         missing = None if reference.recall(kept) else reference
     if model.reference and (missing or not graphs.hit):
         separate = load(model.reference)

@@ -179,7 +179,7 @@ class Loop:
     def _save(self) -> None:
         step = self.history.step
         require_same_adapter(self.ranks, self.learner.state.weights, self.learner.model.adapter)
-        if self.ranks.leads:
+        if self.ranks.is_main:
             state = self.learner.state
             assert state.exp_avg is not None and state.exp_avg_sq is not None
             checkpoint = Checkpoint(
@@ -195,7 +195,7 @@ class Loop:
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _tell(self, kind: Kind, metrics: dict[str, float], checkpoint: str | None = None) -> None:
-        if self.listener and self.ranks.leads:
+        if self.listener and self.ranks.is_main:
             self.stopped |= self.listener(kind, self.history.step, metrics, checkpoint)
 
 

@@ -71,7 +71,7 @@ class OnPolicySteps(Steps):
         """The logged steps' answers stand in the report in place of the worst held-out examples."""
 
     def note_logged(self, history: History) -> None:
-        if self._sampled and self.learner.ranks.leads:
+        if self._sampled and self.learner.ranks.is_main:
             lines = [group.line for group in self._sampled[0]]
             self.outputs.keep_rollouts(history.step, lines)
             note_rollouts(history.insights, history.step, lines)

@@ -123,7 +123,7 @@ class ReferenceScores:
     def compute(self, learner: Learner, context: str, may_stop: Callable[[], None]) -> int:
         """Pack across steps, whatever is stored already, and skip whole batches. Return how many were stored."""
         passes, ranks, folder, reused = learner.passes, learner.ranks, home() / "scores" / context, 0
-        if ranks.leads:
+        if ranks.is_main:
             folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         # Examples and mismatched ones are packed apart, so that another seed finds the first kind stored.
         own, window = len(self.numbers), passes.window
@@ -137,12 +137,12 @@ class ReferenceScores:
                     part = rounds[first : first + ROUNDS_A_FILE]
                     members = np.array([member for one in part for member in one.members])
                     path, indices = folder / f"{_digest(examples, part)}.safetensors", self._indices(start + members)
-                    scores = ranks.share_array(read_scores(path) if ranks.leads else None)
+                    scores = ranks.share_array(read_scores(path) if ranks.is_main else None)
                     if scores.size == len(indices):
                         reused += len(members)
                     else:
                         scores = self._score(learner, passes.prepare(examples, part), members, start + members)
-                        if ranks.leads:
+                        if ranks.is_main:
                             with replacing(path) as scratch:
                                 write_scores(scratch, scores)
                     self.stored[indices] = scores

@@ -58,12 +58,12 @@ def _stored_calls(folder: Path) -> list[list[np.ndarray]]:
 
 
 def require_same_loss(run: Run, loss: OwnLoss, ranks: Ranks) -> None:
-    calls = _stored_calls(run.folder.path) if ranks.leads else []
+    calls = _stored_calls(run.folder.path) if ranks.is_main else []
     count = ranks.share(len(calls))
 
     def results() -> np.ndarray:
         # Only the first rank's arguments reach the function.
-        found = [loss(*(calls[number][:2] if ranks.leads else [np.zeros(0)] * 2)) for number in range(count)]
+        found = [loss(*(calls[number][:2] if ranks.is_main else [np.zeros(0)] * 2)) for number in range(count)]
         return np.concatenate([np.append(gradient, values["loss"]) for gradient, values in found])
 
     stored = [np.append(gradient, value) for _, _, gradient, value in calls]
@@ -72,7 +72,7 @@ def require_same_loss(run: Run, loss: OwnLoss, ranks: Ranks) -> None:
 
 
 def require_same_reward(run: Run, reward: Reward, ranks: Ranks) -> None:
-    steps = ranks.share(_stored_rollouts(run.folder.path) if ranks.leads else None)
+    steps = ranks.share(_stored_rollouts(run.folder.path) if ranks.is_main else None)
 
     def results() -> np.ndarray:
         found = []

@@ -24,7 +24,7 @@ def compile_each_block_whole():
     start = Backend.start
 
     def start_with_fixed_shapes(backend, *arguments):
-        backend.skips_padding, backend.most_tokens = False, None
+        backend.skips_padding, backend.max_batch_tokens = False, None
         start(backend, *arguments)
 
     Backend.start = start_with_fixed_shapes

@@ -8,7 +8,7 @@ import pytest
 import neuron_po
 from neuron_po import Refused, RunFailed
 from neuron_po.backends import hardware
-from neuron_po.backends.eager import most_explicit_keys
+from neuron_po.backends.eager import max_unfused_keys
 from neuron_po.backends.opening import compiler_for
 from neuron_po.backends.selection import HARMFUL_ON_TRAINIUM, HARMFUL_ON_XLA, choose_backend
 from tests.support import trn1
@@ -164,4 +164,4 @@ def test_native_graphs_are_found_in_their_nested_folders(job, tmp_path):
 
 def test_trn2_is_counted_as_holding_all_attention_scores(job):
     choice = choose_backend(neuron_po.load_job(job(backend="neuron")), planning=True)
-    assert most_explicit_keys(choice) >= 8192
+    assert max_unfused_keys(choice) >= 8192

@@ -128,7 +128,7 @@ def _attend(
 ) -> Tensor:
     """softmax(scale * query . key + mask) @ value"""
     backend, softcap = settings.backend, settings.softcap
-    if key.shape[2] > backend.most_explicit_keys and not softcap and sinks is None:
+    if key.shape[2] > backend.max_unfused_keys and not softcap and sinks is None:
         if not backend.fuses_grouped_heads:
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         return torch.nn.functional.scaled_dot_product_attention(
