@@ -67,7 +67,8 @@ class Engine:
         self.spec, self.backend = spec, backend
         self.format = spec.format.as_one_row() if backend.skips_padding else spec.format
         checkpointing = spec.trains and spec.gradient_checkpointing
-        self.network = Network(spec.model_spec, backend, weights, checkpointing, sibling.network if sibling else None)
+        lender = sibling.network if sibling else None
+        self.network: Network = Network(spec.model_spec, backend, weights, checkpointing, lender)
         self.programs = Programs(spec, self.network)
         self._shard_on_host = AdapterShard(self.network.shard, torch.Tensor.cpu)
         self._score = OnDevice(self.programs.score, backend)
@@ -75,6 +76,7 @@ class Engine:
         self._update = OnDevice(self.programs.update, backend)
         self._prefill = OnDevice(self.programs.prefill, backend)
         self.sampler: Any = None
+        """Kept here by `Sampler.of`, since its graphs and buffers must last as long as the engine."""
         self.key_values = KeyValues(self.format.context_rows, backend)
         self._scored_last: tuple[Tensor, Chain, Seed] | None = None
         """The adapter, chain and seed whose keys and values `key_values` holds."""

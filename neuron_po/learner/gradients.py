@@ -104,8 +104,8 @@ class MinibatchLoss:
     def _pack(self) -> Work:
         # Every example counts in the routers' load, and in a loss that we do not know.
         runs_all = self.own_loss or self.router_coefficient
-        skipped = () if runs_all else set(np.flatnonzero(~self.passes.objective.has_gradient(self.loss.unscored)))
-        return self.passes.prepare(self.batch.examples, skipped=skipped, temperature=self.temperature)
+        skipped = [] if runs_all else np.flatnonzero(~self.passes.objective.has_gradient(self.loss.unscored)).tolist()
+        return self.passes.prepare(self.batch.examples, skipped=set(skipped), temperature=self.temperature)
 
     def outcome(self) -> Outcome:
         assert self.batch.work is not None
