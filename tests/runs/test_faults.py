@@ -139,7 +139,7 @@ def test_the_update_itself_ignores_such_a_gradient(value):
 def test_broken_weights_are_named_and_leave_no_stored_scores(job, zoo):
     path = Path(shutil.copytree(zoo.model(), "model")) / "model.safetensors"
     save_file(load_file(path) | {"model.norm.weight": torch.full((32,), math.nan)}, path)
-    with pytest.raises(RunFailed, match="reference's scores are not finite for rows"):
+    with pytest.raises(RunFailed, match="reference's scores are not finite for records"):
         neuron_po.train(job(model="model"))
     assert not list(Path("home/scores").rglob("*.safetensors"))
     path.write_bytes(path.read_bytes()[:-10])
