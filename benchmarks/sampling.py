@@ -38,7 +38,8 @@ def _timed(work: Callable[[], int]) -> Settings:
 
 def _job(settings: Settings, type: str) -> Settings:
     rollout = {"n": ANSWERS, "max_new_tokens": NEW_TOKENS}
-    return {"type": type, "model": MODEL, "backend": "cpu", "precision": settings["precision"], "rollout": rollout}
+    job = {"type": type, "model": MODEL, "backend": "cpu", "precision": settings["precision"], "rollout": rollout}
+    return job | ({"shape": [1, settings["row_tokens"]]} if settings["row_tokens"] else {})
 
 
 def our_sampling(settings: Settings) -> Settings:
@@ -149,6 +150,7 @@ def main() -> None:
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--micro-batch", type=int, help="TRL's")
+    parser.add_argument("--row-tokens", type=int, help="ours, in place of the default shape")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
@@ -161,6 +163,7 @@ def main() -> None:
     for name in options.sets:
         prompts = [{"prompt": record["prompt"]} for record in sets.load(name, options.data, tokenizer(), PROMPTS)]
         settings = {"prompts": prompts, "precision": options.precision, "steps": options.steps}
+        settings["row_tokens"] = options.row_tokens
         settings["micro_batch"] = options.micro_batch or TRL_MICRO_BATCH[name]
         for contest in [one for one in options.contests if one != "slots" or name == "short"]:
             results = {one.__name__: _apart(one, settings) for one in CONTESTS[contest]}
