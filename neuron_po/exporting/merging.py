@@ -34,13 +34,6 @@ def save_merged(
     save_tokenizer(model_spec, renderer, weights, folder)
 
 
-def merged_tensors(model_spec: ModelSpec, weights: Weights, flat: Tensor, dtype: torch.dtype) -> Named:
-    """The merged model's parameters under the names of the stock model."""
-    merge = Merge(model_spec, weights, flat, dtype, model_spec.config.vocab_size)
-    held = [name for name in model_spec.parameters if model_spec.holds(name) or name in merge.tables]
-    return ((name, merge.tensor(name)) for name in held)
-
-
 def merged_dtype(job: Job, model_spec: ModelSpec, weights: Weights) -> str:
     if job.merged_dtype != "auto":
         return job.merged_dtype

@@ -265,11 +265,6 @@ class ModelSpec:
     def trainable_count(self) -> int:
         return sum(map(math.prod, self.trainable().values()))
 
-    @property
-    def lora_count(self) -> int:
-        """The numbers at the start of the flat buffer that are LoRAs'."""
-        return sum(math.prod(shape) for target in self.targets for shape in target.shapes().values())
-
     def public_config(self) -> dict[str, Any]:
         """The text tower's configuration, without anything that names the model or the machine."""
         known = set(type(self.config)().to_dict()) | {"head_dim", "sliding_window"}
